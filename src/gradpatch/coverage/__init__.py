@@ -1,0 +1,1 @@
+"""Gradient coverage: which parameters are not learning, and why."""

@@ -1,0 +1,1 @@
+"""One synchronisation. A gradient passes through one way: watched, bucketed, reduced, counted."""
