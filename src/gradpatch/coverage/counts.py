@@ -1,0 +1,46 @@
+"""Count gradients over a run of any length in fixed memory."""
+
+import numpy as np
+
+MOST_BINS = 48
+
+
+class Counts:
+    """For each parameter, the synchronisations in which it was trainable and in which it got a gradient.
+
+    Time is kept in bins. When they are full, neighbours merge and each bin spans twice as long.
+    """
+
+    def __init__(self, parameters: int) -> None:
+        self.syncs = 0
+        self.bin_width = 1
+        self.this_rank = np.zeros(parameters, np.int64)
+        self.missed_in_a_row = np.zeros(parameters, np.int64)
+        self._any_rank = np.zeros((MOST_BINS, parameters), np.int64)
+        self._trainable = np.zeros((MOST_BINS, parameters), np.int64)
+
+    def add(self, anywhere: np.ndarray, here: np.ndarray, trainable: np.ndarray) -> None:
+        if self.syncs == MOST_BINS * self.bin_width:
+            self._widen_bins()
+        given = anywhere & trainable
+        current = self.syncs // self.bin_width
+        self._any_rank[current] += given
+        self._trainable[current] += trainable
+        self.this_rank += here & given
+        self.missed_in_a_row += trainable
+        self.missed_in_a_row[given] = 0
+        self.syncs += 1
+
+    def any_rank(self) -> np.ndarray:
+        return self._any_rank.sum(axis=0)
+
+    def by_bin(self) -> tuple[list[list[int]], list[list[int]]]:
+        """Return `(any_rank, trainable)`, each indexed by parameter and then by bin."""
+        used = -(-self.syncs // self.bin_width)
+        return self._any_rank[:used].T.tolist(), self._trainable[:used].T.tolist()
+
+    def _widen_bins(self) -> None:
+        for bins in (self._any_rank, self._trainable):
+            bins[: MOST_BINS // 2] = bins[0::2] + bins[1::2]
+            bins[MOST_BINS // 2 :] = 0
+        self.bin_width *= 2

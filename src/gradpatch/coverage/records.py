@@ -1,0 +1,83 @@
+"""What a report knows, and the arithmetic on it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradpatch.coverage.causes import Finding
+
+
+@dataclass(frozen=True)
+class ParameterRecord:
+    """Counts of synchronisations. One in which the parameter was frozen is in none of them."""
+
+    name: str
+    elements: int
+    trainable: int
+    any_rank: int
+    this_rank: int
+    frozen: bool = False
+    expected: bool = False
+    finding: Finding | None = None
+    by_rank: tuple[int, ...] = ()
+    any_rank_by_bin: tuple[int, ...] = ()
+    trainable_by_bin: tuple[int, ...] = ()
+
+    @property
+    def excused(self) -> bool:
+        """Whether it stays out of the coverage figures."""
+        return self.frozen or (self.expected and not self.any_rank)
+
+    @property
+    def missing(self) -> bool:
+        return not self.any_rank and not self.excused
+
+    @property
+    def complete(self) -> bool:
+        return self.trainable > 0 and min((self.this_rank, *self.by_rank)) == self.trainable
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """One model's run, or, with `explained`, the one step that `explain` watched."""
+
+    parameters: tuple[ParameterRecord, ...]
+    syncs: int
+    label: str = ""
+    explained: bool = False
+    rank: int = 0
+    world_size: int = 1
+    bin_width: int = 1
+    notes: tuple[str, ...] = ()
+
+    def full_name(self, parameter: ParameterRecord) -> str:
+        return f"{self.label}.{parameter.name}" if self.label else parameter.name
+
+
+class Share(NamedTuple):
+    part: int
+    whole: int
+
+    @property
+    def fraction(self) -> float:
+        return self.part / self.whole if self.whole else 1.0
+
+    def __str__(self) -> str:
+        """A percentage that reads 0% or 100% only when that is exact."""
+        if self.part == self.whole:
+            return "100%"
+        if self.part == 0:
+            return "0%"
+        tenths = math.floor(1000 * self.fraction + 1e-9)
+        return "<0.1%" if tenths == 0 else f"{min(tenths, 999) / 10:g}%"
+
+
+def tensor_share(parameters: Iterable[ParameterRecord]) -> Share:
+    counted = [p for p in parameters if not p.excused]
+    return Share(sum(p.any_rank > 0 for p in counted), len(counted))
+
+
+def element_share(parameters: Iterable[ParameterRecord]) -> Share:
+    counted = [p for p in parameters if not p.excused]
+    return Share(sum(p.elements for p in counted if p.any_rank), sum(p.elements for p in counted))
