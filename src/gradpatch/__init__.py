@@ -1,6 +1,20 @@
 """Exact DistributedDataParallel training, whichever gradients are missing."""
 
+from gradpatch import hooks
+from gradpatch.api import backward, patch, report, unpatch
+from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError, GradPatchWarning
+from gradpatch.safety import safety_loss
 
 __version__ = "0.1.0"
-__all__ = ["GradPatchError", "GradPatchWarning"]
+__all__ = [
+    "GradPatchError",
+    "GradPatchWarning",
+    "Report",
+    "backward",
+    "hooks",
+    "patch",
+    "report",
+    "safety_loss",
+    "unpatch",
+]

@@ -1,0 +1,86 @@
+"""A DDP comm hook that averages each parameter over the ranks that used it. Public torch API only."""
+
+import functools
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from gradpatch.errors import GradPatchError
+
+__all__ = ["MaskedAverageState", "masked_average_hook"]
+
+
+class MaskedAverageState:
+    """Records which parameters of a DDP model this rank gave a gradient since their last reduction.
+
+    >>> model.register_comm_hook(MaskedAverageState(model), masked_average_hook)
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise GradPatchError(f"MaskedAverageState takes the DDP model, not {type(model).__name__}.")
+        wrappers = [part for part in model.modules() if isinstance(part, DistributedDataParallel)]
+        self.process_group = wrappers[0].process_group if wrappers else None
+        self._used: set[int] = set()
+        # A node, and its hooks, last only as long as something holds it.
+        with torch.enable_grad():
+            self._nodes = {id(p): get_gradient_edge(p).node for p in model.parameters() if p.requires_grad}
+        for key, node in self._nodes.items():
+            handle = node.register_prehook(functools.partial(_note_use, self._used, key))
+            weakref.finalize(self, handle.remove)
+
+    def take_used(self, parameters: list[Tensor]) -> list[bool]:
+        """Say which of these got a gradient, and start counting afresh."""
+        if any(id(parameter) not in self._nodes for parameter in parameters):
+            raise GradPatchError(
+                "DDP is reducing a parameter that this MaskedAverageState has not seen. "
+                "Build the state from the model that you register it on, right after wrapping."
+            )
+        used = [id(parameter) in self._used and parameter.grad is not None for parameter in parameters]
+        self._used.difference_update(map(id, parameters))
+        return used
+
+
+def _note_use(used: set[int], key: int, gradients: tuple[Tensor | None, ...]) -> None:
+    gradient = gradients[0]
+    # An empty sparse gradient is safety_loss's stand-in for none.
+    if gradient is not None and not (gradient.is_sparse and gradient.coalesce().values().numel() == 0):
+        used.add(key)
+
+
+def masked_average_hook(state: MaskedAverageState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Average each parameter over the ranks that gave it a gradient.
+
+    DDP calls a hook only for a complete bucket, so use this beside `safety_loss` or `find_unused_parameters=True`.
+    """
+    if not isinstance(state, MaskedAverageState):
+        raise GradPatchError(f"masked_average_hook needs MaskedAverageState(model) as its state, not {state!r}.")
+    buffer, parameters, group = bucket.buffer(), bucket.parameters(), state.process_group
+    world_size = dist.get_world_size(group)
+    used = state.take_used(parameters)
+    slots = [buffer] if buffer.is_sparse else bucket.gradients()
+    # An unused slot may hold the result of an earlier pass. It must not be summed again, nor lost if nobody adds to it.
+    earlier = {i: slots[i].clone() for i, p in enumerate(parameters) if not used[i] and p.grad is not None}
+    for index in earlier:
+        slots[index].zero_()
+    # The counts travel apart from the bucket, because bfloat16 cannot count past 256.
+    mask = torch.tensor(used, dtype=torch.float32, device="cpu").to(buffer.device, non_blocking=True)
+    counting = dist.all_reduce(mask, group=group, async_op=True).get_future()
+
+    def rescale(summing: torch.futures.Future[list[Tensor]]) -> Tensor:
+        total, counts = summing.value()[0], counting.wait()[0]
+        precise = counts.double() if total.dtype == torch.float64 else counts
+        factors = torch.full_like(precise, world_size) / precise.clamp(min=1)
+        for index, slot in enumerate([total] if total.is_sparse else slots):
+            slot.mul_(factors[index])
+            if index in earlier:
+                slot.add_(earlier[index] * (counts[index] == 0))
+        return total
+
+    result: torch.futures.Future[Tensor]
+    result = dist.all_reduce(buffer.div_(world_size), group=group, async_op=True).get_future().then(rescale)
+    return result

@@ -1,0 +1,75 @@
+"""The one small all-reduce behind every shared decision. Each figure in it is a count of ranks."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Counts = NDArray[np.uint16]
+_LANES = 4  # Four 16-bit counts travel in one int64, which every backend can sum.
+_MODEL_FACTS = 8
+_BALLOT = 16
+_BITS = np.arange(_BALLOT)
+
+
+class RankFact(IntEnum):
+    FAILED = 0  # Its backward ended in an exception.
+    SAW_COLLECTIVE = 1  # The model's own backward used DDP's group.
+    STEPPING = 2  # It came from optimizer.step(), without a backward.
+    JOINED = 3  # It has run out of data under join().
+
+
+class ModelFact(IntEnum):
+    WANTED = 0  # This backward is to synchronise the model.
+    GONE = 1  # The model was freed or unpatched.
+    HOOKED = 2  # It has a comm hook.
+    PARTIAL = 3  # Its gradients hold part of a local backward that failed.
+    ACCUMULATING = 4  # Its gradients hold the result of an earlier synchronisation.
+
+
+class Ballot:
+    """Tells whether the ranks that vote hold the same number: each of its low bits is then set on all or on none."""
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+
+    def vote(self, number: int | None) -> None:
+        if number is not None:
+            self._counts[:] = ((number & 0x7FFF) << 1 | 1) >> _BITS & 1
+
+    @property
+    def unanimous(self) -> bool:
+        counts = self._counts.tolist()
+        return set(counts) <= {0, counts[0]}
+
+
+class ModelCensus:
+    """One model's part of the census: first this rank's answers, then the sums."""
+
+    _HEADER = _MODEL_FACTS + 2 * _BALLOT
+
+    def __init__(self, counts: Counts) -> None:
+        self.facts = counts[:_MODEL_FACTS]
+        self.steps, self.learning_rates = map(Ballot, counts[_MODEL_FACTS : self._HEADER].reshape(2, -1))
+        # For each parameter: it got a gradient; its bucket left without all of it; it is dense; it requires grad.
+        self.given, self.late, self.dense, self.trainable = counts[self._HEADER :].reshape(4, -1)
+
+    @classmethod
+    def length(cls, parameters: int) -> int:
+        return cls._HEADER + 4 * parameters
+
+
+class Census:
+    """Its size depends only on which models are patched, so it pairs up whatever each rank has done."""
+
+    def __init__(self, model_sizes: Sequence[int]) -> None:
+        lengths = [ModelCensus.length(size) for size in model_sizes]
+        counts = np.zeros(_LANES + sum(lengths), np.uint16)
+        self.words = counts.view(np.int64)
+        self.facts = counts[:_LANES]
+        self.models = []
+        start = _LANES
+        for length in lengths:
+            self.models.append(ModelCensus(counts[start : start + length]))
+            start += length

@@ -1,0 +1,126 @@
+"""How the ranks of one group talk about gradients, as opposed to sending them."""
+
+import contextlib
+import datetime
+import json
+import os
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradpatch import _torch
+from gradpatch.errors import GradPatchError
+
+# gloo connects every pair of ranks and reduces round a ring, so beyond this size DDP's own group is the faster way.
+_MOST_GLOO_RANKS = 64
+_CONNECT_TIMEOUT = datetime.timedelta(seconds=20)
+
+
+class Channel:
+    """Small collectives, on a gloo twin of DDP's group where one can be had: those never wait for a GPU."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        self.timeout = _torch.group_timeout(group, device)
+        self.failure: str | None = None
+        self._group = weakref.ref(group)  # A destroyed group must not linger because of us.
+        self._device = device
+        self._twin: Any = None
+        self._twin = self._connect(group)
+
+    @property
+    def is_separate(self) -> bool:
+        """Whether these collectives are independent of the order of those on DDP's group."""
+        return self._twin is not None
+
+    @contextlib.contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Say what a failed collective was for. The ranks are out of step from then on, so nothing more is tried."""
+        if self.failure is not None:
+            raise GradPatchError(f"The ranks are out of step after an earlier failure. {self.failure}")
+        try:
+            yield
+        except (GradPatchError, torch.cuda.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            self.failure = (
+                f"Rank {self.rank} was waiting for {what}, and that failed (the group's timeout is "
+                f"{self.timeout.total_seconds():g} s). Another rank has died, stalled or taken a different path: "
+                "look at its log, then restart from a checkpoint. A rank that has no loss must call "
+                f"gradpatch.backward(model, None). The backend said: {error}"
+            )
+            raise GradPatchError(self.failure) from error
+
+    def reduce(self, numbers: NDArray[np.int64], what: str, op: Any = dist.ReduceOp.SUM) -> None:
+        """All-reduce in place."""
+        tensor = torch.frombuffer(numbers, dtype=torch.int64)
+        with self.waiting_for(what):
+            if self.is_separate:
+                self._start(tensor, op).wait()
+            else:
+                on_device = tensor.to(self._device)
+                dist.all_reduce(on_device, op, self._group())
+                tensor.copy_(on_device)
+
+    def start_sum(self, numbers: NDArray[np.int64], what: str) -> Callable[[bool], bool]:
+        """Start a sum in place, on a separate channel. `done(block)` says whether it has finished."""
+        with self.waiting_for(what):
+            work = self._start(torch.frombuffer(numbers, dtype=torch.int64), dist.ReduceOp.SUM)
+
+        def done(block: bool) -> bool:
+            if not (block or work.is_completed()):
+                return False
+            with self.waiting_for(what):
+                work.wait()
+            return True
+
+        return done
+
+    def gather(self, value: Any, what: str) -> list[Any]:
+        """Every rank's `value`, sent as JSON."""
+        text = json.dumps(value).encode()
+        longest = np.array([len(text)], np.int64)
+        self.reduce(longest, what, dist.ReduceOp.MAX)
+        mine = torch.frombuffer(bytearray(text.ljust(int(longest[0]))), dtype=torch.uint8)
+        mine = mine if self.is_separate else mine.to(self._device)
+        everyone = [torch.empty_like(mine) for _ in range(self.size)]
+        with self.waiting_for(what):
+            if self.is_separate:
+                options = dist.distributed_c10d.AllgatherOptions()
+                options.timeout = self.timeout
+                self._twin.allgather([everyone], [mine], options).wait()
+            else:
+                dist.all_gather(everyone, mine, self._group())
+        return [json.loads(bytes(theirs.tolist())) for theirs in everyone]
+
+    def _start(self, tensor: Tensor, op: Any) -> Any:
+        options = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = op, self.timeout
+        return self._twin.allreduce([tensor], options)
+
+    def _connect(self, group: dist.ProcessGroup) -> Any:
+        what = "the other ranks to call gradpatch.patch"
+        setting = os.environ.get("GRADPATCH_CENSUS", "auto")
+        if setting not in ("auto", "gloo", "group"):
+            raise GradPatchError(f"GRADPATCH_CENSUS must be auto, gloo or group, not {setting!r}.")
+        willing = setting == "gloo" or (setting == "auto" and self.size <= _MOST_GLOO_RANKS)
+        # A fresh name, because the store outlives a restart of the ranks and still holds their old addresses.
+        votes = np.array([not (willing and dist.is_gloo_available()), uuid.uuid4().int >> 66], np.int64)
+        self.reduce(votes, what, dist.ReduceOp.MAX)
+        if votes[0]:
+            return None
+        try:
+            twin = _torch.connect_gloo(group, f"gradpatch/{votes[1]}", min(_CONNECT_TIMEOUT, self.timeout / 2))
+            twin.allreduce([torch.zeros(1, device="cpu")]).wait()
+        except RuntimeError:
+            twin = None
+        failed = np.array([twin is None], np.int64)
+        self.reduce(failed, what)
+        return None if failed[0] else twin

@@ -1,0 +1,65 @@
+"""Which parameter travels in which bucket. A pure function of the censuses, so all ranks agree without asking."""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+Group = tuple[int, ...]
+
+_WINDOW = 64
+_REVIEW_EVERY = 16
+# A bucket overlaps with backward but travels even when idle. The gap between these keeps chance from moving a plan.
+_ENTER_RATE, _LEAVE_RATE = 0.92, 0.72
+_PHASE = 24  # A run this long, all used or all idle, outweighs the rest of the window.
+
+
+class Plan:
+    """Steadily used parameters get a place in a bucket. The others go in the tail, and only when used."""
+
+    def __init__(self, kinds: Sequence[Hashable], sizes: Sequence[int], first_cap: int, cap: int) -> None:
+        self.groups: list[Group] = []
+        self.members: Mask = np.zeros(len(sizes), bool)
+        self.syncs = 0
+        self._kinds, self._sizes, self._first_cap, self._cap = kinds, sizes, first_cap, cap
+        self._history = np.zeros((_WINDOW, len(sizes)), bool)
+
+    def review(self, used: Mask) -> Mask | None:
+        """Take in one census. Return the members that the buckets should have, if those are new."""
+        self._history[self.syncs % _WINDOW] = used
+        self.syncs += 1
+        if self.syncs % _REVIEW_EVERY and self.syncs not in (1, 2, 4, 8):
+            return None
+        seen = min(self.syncs, _WINDOW)
+        rate = self._history[:seen].mean(axis=0)
+        recent = self._history[(self.syncs - 1 - np.arange(min(seen, _PHASE))) % _WINDOW]
+        steady = np.where(self.members, rate >= _LEAVE_RATE, rate >= _ENTER_RATE)
+        members: Mask = (steady | recent.all(axis=0)) & recent.any(axis=0)
+        return None if np.array_equal(members, self.members) else members
+
+    def arrange(self, members: Mask, arrival: NDArray[np.int64]) -> None:
+        self.groups, self.members = [], np.zeros_like(members)
+        self.extend(members, arrival)
+
+    def extend(self, newcomers: Mask, arrival: NDArray[np.int64]) -> None:
+        """Add buckets after the present ones, in the order in which backward fills them."""
+        indices = np.flatnonzero(newcomers)
+        in_order = indices[np.argsort(arrival[indices], kind="stable")].tolist()
+        self.groups = self.groups + self.split(in_order, small_start=not self.groups)
+        self.members = self.members | newcomers
+
+    def split(self, indices: Iterable[int], small_start: bool = False) -> list[Group]:
+        """Cut a sequence into buckets of one dtype and device, ordered by their last member."""
+        filling: dict[Hashable, list[int]] = {}
+        filled: dict[Hashable, int] = {}
+        closed: list[Group] = []
+        place = {}
+        for place_of_index, index in enumerate(indices):
+            kind, place[index] = self._kinds[index], place_of_index
+            filling.setdefault(kind, []).append(index)
+            filled[kind] = filled.get(kind, 0) + self._sizes[index]
+            if filled[kind] >= (self._first_cap if small_start and not closed else self._cap):
+                closed.append(tuple(filling.pop(kind)))
+                del filled[kind]
+        return sorted(closed + [tuple(rest) for rest in filling.values()], key=lambda group: place[group[-1]])

@@ -1,0 +1,150 @@
+"""Record which parameters get a gradient on this rank."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from gradpatch import _torch
+from gradpatch.sync.span import Span
+
+NOT_GIVEN, GIVEN, SENT = 0, 1, 2
+
+
+class Watcher:
+    """Hooks each parameter's AccumulateGrad node, the one place that tells an undefined gradient on every torch.
+
+    Frozen parameters are hooked too. Holding a node keeps it the parameter's own, so thawing needs no notice.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = list(parameters)
+        self.nodes: list[Any] = [None] * len(parameters)
+        self._marks = bytearray(len(parameters))  # Faster than numpy for one element at a time.
+        self.marks = np.frombuffer(self._marks, np.uint8)
+        self.task = _torch.NO_TASK
+        self.on_task: Callable[[], None] | None = None
+        self.on_arrival: Callable[[int], None] | None = None
+        self.on_end: Callable[[], None] | None = None
+        self._span: Span | None = None
+        self._partial = False
+        self._addresses: list[int] = []
+        self._handles: dict[int, Any] = {}
+        self.close = weakref.finalize(self, _remove_hooks, self._handles)
+        self.rehook_all()
+
+    def any_moved(self) -> bool:
+        """A cast there and back gives a parameter a new node, and as a rule new memory, which is cheaper to see."""
+        return list(map(_address, self.parameters)) != self._addresses
+
+    def rehook_all(self) -> list[int]:
+        self._addresses = list(map(_address, self.parameters))
+        return self.rehook(range(len(self.parameters)))
+
+    def rehook(self, indices: Iterable[int]) -> list[int]:
+        """Hook those of these parameters whose node is new, and return them."""
+        renewed = []
+        # The nodes are C++ objects that the garbage collector cannot see through, so they must not hold us.
+        reference = weakref.ref(self)
+        with torch.inference_mode(False), torch.enable_grad():
+            for index in indices:
+                node = _accumulator(self.parameters[index])
+                if node is not None and node is not self.nodes[index]:
+                    if index in self._handles:
+                        self._handles[index].remove()
+                    self.nodes[index] = node
+                    self._handles[index] = node.register_hook(functools.partial(_delivered, reference, index))
+                    renewed.append(index)
+        return renewed
+
+    def pending(self, indices: Any = slice(None)) -> list[int]:
+        """Which of these parameters hold a gradient that has not been synchronised."""
+        marked = np.arange(len(self.marks))[indices][self.marks[indices] != NOT_GIVEN]
+        return [index for index in marked.tolist() if self.parameters[index].grad is not None]
+
+    def holds_partial_gradients(self) -> bool:
+        """Whether `.grad` still holds what a backward left when it ended in an exception."""
+        if self._span is not None and self._span.interrupted:
+            self._span, self._partial = None, True
+        self._partial = self._partial and bool(self.pending())
+        return self._partial
+
+    def reset(self) -> None:
+        self.marks.fill(NOT_GIVEN)
+        self._span, self._partial, self.on_arrival = None, False, None
+
+    @_torch.never_compiled
+    def _enter_task(self) -> None:
+        self.task = _torch.current_task()
+        self.holds_partial_gradients()
+        if self._span is None or self._span.ended:
+            self._span = Span(self.on_end)
+        self._span.follow()
+        if self.on_task is not None:
+            self.on_task()
+
+
+@_torch.never_compiled
+def _delivered(reference: "weakref.ref[Watcher]", index: int, _: Any, gradients: tuple[Tensor | None, ...]) -> None:
+    watcher = reference()
+    if watcher is None:
+        return
+    if _torch.current_task() != watcher.task:
+        watcher._enter_task()
+    if gradients[0] is not None and watcher.parameters[index].requires_grad:
+        watcher._marks[index] = GIVEN
+    if watcher.on_arrival is not None:
+        watcher.on_arrival(index)
+
+
+def weakly(method: Callable[[], None]) -> Callable[..., None]:
+    """A callback that does not keep its owner alive, so that dropping a model frees it at once."""
+    return functools.partial(_call_if_alive, weakref.WeakMethod(method))
+
+
+@_torch.never_compiled
+def _call_if_alive(reference: "weakref.WeakMethod[Callable[[], None]]", *ignored: object) -> None:
+    if (method := reference()) is not None:
+        method()
+
+
+@contextlib.contextmanager
+def thawed(parameters: Iterable[Tensor]) -> Iterator[None]:
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def _accumulator(parameter: Tensor) -> Any:
+    if torch.nn.parameter.is_lazy(parameter):
+        return None
+    if parameter.requires_grad:
+        return get_gradient_edge(parameter).node
+    # Quantised weights and the like may not bear thawing. If they learn after all, the census finds them unhooked.
+    if type(parameter) is torch.nn.Parameter and parameter.is_floating_point() and not parameter.is_inference():
+        with thawed([parameter]):
+            return get_gradient_edge(parameter).node
+    return None
+
+
+def _address(parameter: Tensor) -> int:
+    try:
+        return parameter.data_ptr()
+    except (RuntimeError, ValueError):  # Lazy, sparse and wrapper tensors have none.
+        return 0
+
+
+def _remove_hooks(handles: dict[int, Any]) -> None:
+    while handles:
+        handles.popitem()[1].remove()
