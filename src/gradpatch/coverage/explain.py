@@ -1,22 +1,155 @@
 """`explain`: watch one step, and say why each missing gradient is missing."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
-from gradpatch.coverage.causes import FROZEN, UNKNOWN, Finding
+from gradpatch.coverage import _pending_private as private
+from gradpatch.coverage.causes import FROZEN, Finding
+from gradpatch.coverage.module_hooks import hook_all_modules
+from gradpatch.coverage.names import match_globs, plain_name, spellings
 from gradpatch.coverage.records import ModelRecord, ParameterRecord
 from gradpatch.coverage.report import Report
+from gradpatch.coverage.trace import Trace
+from gradpatch.errors import GradPatchError
+from gradpatch.options import as_globs
+
+_NO_BACKWARD = "No backward ran inside the block. Put the forward, the loss and backward() in it."
 
 
 @contextmanager
-def explain(model: nn.Module) -> Iterator[Report]:
-    found = Report()
-    yield found
-    records = []
-    for name, p in model.named_parameters():
-        given = int(p.grad is not None)
-        finding = None if given else Finding(UNKNOWN if p.requires_grad else FROZEN)
-        records.append(ParameterRecord(name, p.numel(), 1, given, given, not p.requires_grad, finding=finding))
-    found.models = [ModelRecord(tuple(records), 1, explained=True)]
+def explain(model: nn.Module, *, expect_missing: Iterable[str] = ()) -> Iterator[Report]:
+    """Watch one forward and backward, and say why each parameter that got no gradient got none.
+
+        with gradpatch.explain(model) as found:
+            loss_of(model(batch)).backward()
+        print(found)
+
+    The report is ready once the block has ended, also by an exception. It judges by the gradients that this
+    process computed inside the block, whatever `.grad` holds. It communicates nothing, so one rank may use it alone.
+    Compiled code runs eagerly inside the block. Parameters that match `expect_missing` are listed apart.
+    """
+    module = _users_module(model)
+    named = list(module.named_parameters())
+    parameters = [parameter for _, parameter in named]
+    expected, notes = match_globs(as_globs(expect_missing), spellings(module, named))
+    trace, arrivals, found = Trace(module, parameters), _Arrivals(parameters), Report()
+    try:
+        with _watching(model, trace, arrivals):
+            yield found
+    finally:
+        backward_ran = trace.flow.last_backward is not None or arrivals.any_backward
+        findings = trace.findings(backward_ran)
+        records = tuple(
+            _record(plain_name(name), parameter, index in arrivals.given, findings[index], expected[index])
+            for index, (name, parameter) in enumerate(named)
+        )
+        notes += [] if backward_ran else [_NO_BACKWARD]
+        found.models = [ModelRecord(records, syncs=1, explained=True, notes=tuple(notes))]
+
+
+class _Arrivals:
+    """Which parameters this process's backward gave a gradient. `.grad` may be older, or come from other ranks."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.given: set[int] = set()
+        self.any_backward = False
+        self._parameters = parameters
+        self._nodes: dict[int, Any] = {}
+        self._handles: list[Any] = []
+
+    def watch(self) -> None:
+        """Called again before each backward: the forward may have thawed, recast or materialised a parameter."""
+        with torch.inference_mode(False), torch.enable_grad():
+            for index, parameter in enumerate(self._parameters):
+                if is_lazy(parameter) or not parameter.requires_grad or parameter.is_inference():
+                    continue
+                hook = functools.partial(self._arrived, index)
+                if parameter.layout != torch.strided:  # These have no view through which to reach their node.
+                    self._handles.append(parameter.register_hook(lambda gradient, hook=hook: hook((gradient,))))
+                elif (node := get_gradient_edge(parameter).node) is not self._nodes.get(index):
+                    self._nodes[index] = node
+                    self._handles.append(node.register_prehook(hook))
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._nodes.clear()
+
+    def _arrived(self, index: int, gradients: tuple[Tensor | None, ...]) -> None:
+        self.any_backward = True
+        if gradients[0] is not None and self._parameters[index].requires_grad:
+            self.given.add(index)
+
+
+@contextmanager
+def _watching(model: nn.Module, trace: Trace, arrivals: _Arrivals) -> Iterator[None]:
+    with ExitStack() as cleanup:
+        cleanup.callback(arrivals.close)
+        arrivals.watch()
+        trace.before_backward = arrivals.watch
+        runs_eagerly = hasattr(torch.compiler, "set_stance") and "torch._dynamo" in sys.modules
+        if runs_eagerly:
+            cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+        compilations = private.compilations()
+        compiled = not runs_eagerly and any(map(private.is_compiled, model.modules()))
+        if not compiled:
+            for handle in hook_all_modules(trace.module_starts, trace.module_ends):
+                cleanup.callback(handle.remove)
+            cleanup.enter_context(_without_warning_on_global_hooks())
+            cleanup.callback(trace.pause)
+            trace.resume()
+        try:
+            yield
+        finally:
+            if compiled or private.compilations() != compilations:
+                trace.blind_because = "compiled code cannot be traced"
+
+
+@contextmanager
+def _without_warning_on_global_hooks() -> Iterator[None]:
+    """Torch warns that they fire for a compiled module's wrapper too, which does no harm here."""
+    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks", UserWarning)
+    added = warnings.filters[0]
+    try:
+        yield
+    finally:  # catch_warnings would also undo the filters that the user's step installs.
+        if added in warnings.filters:
+            warnings.filters.remove(added)  # type: ignore[attr-defined]
+
+
+def _record(name: str, parameter: Tensor, given: bool, finding: Finding, expected: bool) -> ParameterRecord:
+    frozen = not given and (not parameter.requires_grad or finding.cause == FROZEN)
+    return ParameterRecord(
+        name,
+        elements=0 if is_lazy(parameter) else parameter.numel(),
+        trainable=int(not frozen),
+        any_rank=int(given),
+        this_rank=int(given),
+        frozen=frozen,
+        expected=expected,
+        finding=None if given else Finding(FROZEN) if frozen else finding,
+    )
+
+
+def _users_module(model: nn.Module) -> nn.Module:
+    """The module inside DDP, `torch.compile` and Fabric, in any order."""
+    if not isinstance(model, nn.Module):
+        raise GradPatchError(
+            f"explain takes the model, a torch.nn.Module, not {type(model).__name__}. "
+            "To watch several modules, pass them in an nn.ModuleDict."
+        )
+    if isinstance(model, (DistributedDataParallel, DataParallel)):
+        return _users_module(model.module)
+    children = dict(model.named_children())
+    inner = next((children[name] for name in private.WRAPPER_ATTRIBUTES if name in children), None)
+    return model if inner is None else _users_module(inner)

@@ -74,8 +74,7 @@ class Monitor:
             return
         missed = counts.missed_in_a_row * (self._watched & trainable)
         longest = missed.max(initial=0)
-        if self._tracer.running:
-            found = self._tracer.finish(np.flatnonzero(missed).tolist())
+        if self._tracer.running and (found := self._tracer.finish(np.flatnonzero(missed >= patience).tolist())):
             gradients = counts.any_rank().tolist()
             self._findings.update((index, (finding, gradients[index])) for index, finding in found.items())
         if longest >= patience - 1 > 0 and (missed == patience - 1).any():

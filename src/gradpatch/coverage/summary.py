@@ -8,6 +8,7 @@ from gradpatch.coverage.names import printable
 from gradpatch.coverage.records import ModelRecord, ParameterRecord, Share, element_share, tensor_share
 
 MOST_ROWS = 30
+WORDY_COLUMNS = ("Parameters", "Cause", "Where")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 _WIDEST_COLUMN = 80
-_LEFT_ALIGNED = ("Parameters", "Cause", "Where")
 
 _Line = tuple[str, str]  # The text and its style.
 
@@ -67,7 +66,7 @@ def _table_lines(table: summary.Table) -> Iterator[_Line]:
         padded = []
         for heading, cell, width in zip(table.headings, cells, widths):
             padding = " " * (width - cell_len(cell))
-            padded.append(cell + padding if heading in _LEFT_ALIGNED else padding + cell)
+            padded.append(cell + padding if heading in summary.WORDY_COLUMNS else padding + cell)
         return "  ".join(padded).rstrip()
 
     yield aligned(table.headings), "bold"

@@ -1,0 +1,112 @@
+"""Where values went in one step, across the cuts at which autograd loses sight of them. Holds no tensor."""
+
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+from gradpatch.coverage import causes
+from gradpatch.coverage.causes import Finding, Site
+
+# A source value, and what stops a gradient from going back to it, if anything does.
+Edge = tuple[int, Finding | None]
+
+
+class Fate(IntEnum):
+    DROPPED = 0
+    OUT_OF_SIGHT = 1  # Made a Python number, or returned to code that is not traced. It may yet be in the loss.
+    IN_LOSS = 2
+
+
+class _Weight(IntEnum):
+    """Of all the paths that leave a parameter, the weightiest explains it."""
+
+    IDLE_READ = 0
+    READ_OUT_OF_SIGHT = 1
+    DROPPED = 2
+    CUT_OUT_OF_SIGHT = 3
+    RETURNED = 4
+    CUT_BEFORE_LOSS = 5
+    UNEXPLAINED = 6
+
+
+# Among cuts of one weight, the likelier mistake comes last.
+_SUSPICION = (
+    causes.FROZEN,
+    causes.UNKNOWN,
+    causes.NON_DIFFERENTIABLE,
+    causes.DETACHED,
+    causes.NO_GRAD,
+    causes.CHECKPOINT_INPUT,
+    causes.AUTOCAST_CACHE,
+)
+
+
+class _Verdict(NamedTuple):
+    weight: _Weight
+    tie_break: int
+    finding: Finding
+
+
+_UNEXPLAINED = _Verdict(_Weight.UNEXPLAINED, 0, Finding(causes.UNKNOWN))
+_RETURNED = _Verdict(
+    _Weight.RETURNED, 0, Finding(causes.NOT_IN_LOSS, "the model returns its result, and no gradient comes back")
+)
+
+
+class Flow:
+    """Values are numbered in the order they were made. The first ones are the parameters."""
+
+    def __init__(self, parameters: int) -> None:
+        self._parameters = parameters
+        self._edges: list[tuple[Edge, ...]] = [()] * parameters
+        self._sites: list[Site | None] = [None] * parameters
+        self._fates: dict[int, Fate] = {}
+        self.last_backward: int | None = None  # Values from this number on came too late to matter.
+
+    def __len__(self) -> int:
+        return len(self._edges)
+
+    def add(self, edges: Iterable[Edge], site: Site | None = None, fate: Fate = Fate.DROPPED) -> int:
+        self._edges.append(tuple(edges))
+        self._sites.append(site)
+        if fate:
+            self._fates[len(self) - 1] = fate
+        if fate == Fate.IN_LOSS:
+            self.last_backward = len(self)
+        return len(self) - 1
+
+    def findings(self, backward_ran: bool) -> Mapping[int, Finding]:
+        """For each parameter that was read: why it would get no gradient, given that it got none."""
+        fates = dict(self._fates)
+        verdicts: dict[int, _Verdict] = {}
+        for value in reversed(range(self._parameters, self.last_backward or len(self))):
+            verdict = verdicts.pop(value, None)
+            if verdict is None and not backward_ran:  # Any result could have been meant as the loss.
+                fates[value] = max(fates.get(value, Fate.DROPPED), Fate.OUT_OF_SIGHT)
+                verdict = _UNEXPLAINED
+            fate = fates.get(value, Fate.DROPPED)
+            verdict = verdict or self._at_end(value, fate)
+            for source, cut in self._edges[value]:
+                fates[source] = max(fate, fates.get(source, Fate.DROPPED))
+                # Going backwards, each cut replaces those behind it: the first on a path is the one that counts.
+                offer = verdict if cut is None else self._at_cut(cut, source, value, fate)
+                if source not in verdicts or offer[:2] >= verdicts[source][:2]:
+                    verdicts[source] = offer
+        return {parameter: verdict.finding for parameter, verdict in verdicts.items()}
+
+    def _at_end(self, value: int, fate: Fate) -> _Verdict:
+        if fate != Fate.DROPPED:
+            return _UNEXPLAINED if fate == Fate.IN_LOSS else _RETURNED
+        site = self._sites[value]
+        return _Verdict(_Weight.DROPPED, value, Finding(causes.NOT_IN_LOSS, "last used" if site else "", site))
+
+    def _at_cut(self, cut: Finding, source: int, value: int, fate: Fate) -> _Verdict:
+        if source >= self._parameters:
+            if fate == Fate.DROPPED:  # Mending this cut would change nothing.
+                return self._at_end(value, fate)
+            weight = _Weight.CUT_BEFORE_LOSS if fate == Fate.IN_LOSS else _Weight.CUT_OUT_OF_SIGHT
+        elif fate == Fate.DROPPED or cut.cause in (causes.NO_GRAD, causes.FROZEN):
+            weight = _Weight.IDLE_READ  # A teacher's pass or a moving average explains only what has no other use.
+        else:
+            weight = _Weight.CUT_BEFORE_LOSS if fate == Fate.IN_LOSS else _Weight.READ_OUT_OF_SIGHT
+        return _Verdict(weight, _SUSPICION.index(cut.cause), cut)
