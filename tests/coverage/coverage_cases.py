@@ -305,6 +305,7 @@ OTHERS = {
     "not-called": {
         "left out": lambda n, x: n.a(x),
         "asked for its type": lambda n, x: n.a(x.to(n.b.weight).type_as(n.b.bias).to(n.b.weight.dtype)),
+        "saved and clamped": lambda n, x: (n.state_dict(), n.b.bias.data.clamp_(-1, 1), n.a(x))[-1],
         "asked for its shape": lambda n, x: n.a(x) + torch.zeros_like(n.b.bias) * len(n.b.weight),
     },
     "not-in-loss": {
@@ -315,7 +316,10 @@ OTHERS = {
         "inside a checkpoint": lambda n, x: reentrant(lambda h: (h * 2, n.b(h))[0], n.a(x)),
         "checkpointed": lambda n, x: (n.a(x), checkpoint(n.b, x, use_reentrant=False))[0],
     },
-    "unknown": {"backward returns None": lambda n, x: n.a(ReturnsNone.apply(n.b(x)))},
+    "unknown": {
+        "backward returns None": lambda n, x: n.a(ReturnsNone.apply(n.b(x))),
+        "under vmap": lambda n, x: (n.a(x), torch.vmap(n.b)(x))[0],
+    },
 }
 
 NEAR_MISSES = {

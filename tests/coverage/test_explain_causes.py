@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from coverage_cases import CUTS, NEAR_MISSES, OTHERS, WIDTH, Net, batch, flat, line_of_cut
+from coverage_runs import causes, of_b
 from torch import nn
 
 from gradpatch.autocast import cache_drops_gradients
@@ -14,14 +15,6 @@ def explained(net, loss=lambda output: output.float().square().sum()):
     with explain(net) as found:
         loss(net(batch())).backward()
     return found
-
-
-def causes(found):
-    return {name: entry["cause"] for name, entry in found.to_dict()["parameters"].items() if entry["cause"]}
-
-
-def of_b(cause):
-    return {"b.weight": cause, "b.bias": cause}
 
 
 @pytest.mark.parametrize("case", flat(CUTS))

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import traceback
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -29,6 +30,21 @@ def is_compiled(module: nn.Module) -> bool:
 def compilations() -> int:
     """How often dynamo has compiled a frame. Nothing on a module shows that it is compiled from outside."""
     return sum(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COMPILE_COUNTER", {}).values())
+
+
+def before_compiling(callback: Callable[[], None]) -> Callable[[], None]:
+    """Call back before dynamo reads a frame, and with it the global hooks. Returns what undoes this."""
+    from torch._dynamo import callback_handler
+
+    def on_start(*ignored: Any) -> None:
+        callback()
+
+    def undo() -> None:
+        if on_start in callback_handler.start_callbacks:  # torch.compiler.reset() drops them all.
+            callback_handler.remove_start_callback(on_start)
+
+    callback_handler.register_start_callback(on_start)
+    return undo
 
 
 def is_innermost_mode(mode: TorchFunctionMode) -> bool:

@@ -1,5 +1,8 @@
 """What the alarm says."""
 
+import inspect
+import traceback
+import warnings
 from collections.abc import Collection, Sequence
 
 from gradpatch.coverage import summary
@@ -7,8 +10,17 @@ from gradpatch.coverage.causes import ADVICE
 from gradpatch.coverage.folding import fold
 from gradpatch.coverage.names import printable
 from gradpatch.coverage.records import ParameterRecord
+from gradpatch.errors import GradPatchWarning
 
 _MOST_ROWS = 10
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, which lies at no fixed depth above the autograd engine."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
+    depth = next((depth for depth, package in enumerate(packages) if package not in ("gradpatch", "torch")), 0)
+    warnings.warn(message, GradPatchWarning, stacklevel=depth + 1)
 
 
 def alarm_message(

@@ -47,13 +47,15 @@ def explain(model: nn.Module, *, expect_missing: Iterable[str] = ()) -> Iterator
         with _watching(model, trace, arrivals):
             yield found
     finally:
-        backward_ran = trace.flow.last_backward is not None or arrivals.any_backward
-        findings = trace.findings(backward_ran)
+        if arrivals.given and not trace.saw_forward:
+            trace.blind_because = trace.blind_because or "no forward was seen inside the block"
+        saw_backward = trace.flow.last_backward is not None
+        findings = trace.findings(saw_backward)
         records = tuple(
             _record(plain_name(name), parameter, index in arrivals.given, findings[index], expected[index])
             for index, (name, parameter) in enumerate(named)
         )
-        notes += [] if backward_ran else [_NO_BACKWARD]
+        notes += [] if saw_backward or arrivals.any_backward else [_NO_BACKWARD]
         found.models = [ModelRecord(records, syncs=1, explained=True, notes=tuple(notes))]
 
 

@@ -81,6 +81,8 @@ class Flow:
         verdicts: dict[int, _Verdict] = {}
         for value in reversed(range(self._parameters, self.last_backward or len(self))):
             verdict = verdicts.pop(value, None)
+            if verdict is None and value not in self._fates and self._is_bare_alias(value):
+                continue
             if verdict is None and not backward_ran:  # Any result could have been meant as the loss.
                 fates[value] = max(fates.get(value, Fate.DROPPED), Fate.OUT_OF_SIGHT)
                 verdict = _UNEXPLAINED
@@ -93,6 +95,11 @@ class Flow:
                 if source not in verdicts or offer[:2] >= verdicts[source][:2]:
                     verdicts[source] = offer
         return {parameter: verdict.finding for parameter, verdict in verdicts.items()}
+
+    def _is_bare_alias(self, value: int) -> bool:
+        """`state_dict()` and `weight.data.clamp_()` detach a parameter and compute nothing from it."""
+        edges = self._edges[value]
+        return all(source < self._parameters and cut and cut.cause == causes.DETACHED for source, cut in edges)
 
     def _at_end(self, value: int, fate: Fate) -> _Verdict:
         if fate != Fate.DROPPED:

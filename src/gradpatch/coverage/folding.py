@@ -1,15 +1,26 @@
 """Fold many parameters into few rows: whole modules, and ranges of numbered siblings."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from gradpatch.coverage.records import ParameterRecord
 
 _MOST_RANGES = 6
+_FEWEST_NAMED_SIBLINGS = 4  # expert_0 to expert_7 are a series; fc1 and fc2 are just two names.
+_NUMBERED = re.compile(r"(.*[^0-9]|)(0|[1-9][0-9]{0,8})")
 
-# A level of a name is text, or the numbers of the siblings that it stands for.
-_Pattern = tuple[str | tuple[int, ...], ...]
+
+class _Level(NamedTuple):
+    """One level of a name, with the numbers of the siblings that it stands for, if it ends in a number."""
+
+    stem: str
+    numbers: tuple[int, ...] = ()
+
+
+_Pattern = tuple[_Level, ...]
 
 
 @dataclass(frozen=True)
@@ -56,29 +67,31 @@ def _uniform_modules(paths: Sequence[tuple[str, ...]], keys: Sequence[Hashable])
 
 def _merge(rows: dict[_Pattern, list[int]]) -> dict[_Pattern, list[int]]:
     """Join patterns that differ in one number only, innermost first."""
-    numbered = {position for pattern in rows for position, level in enumerate(pattern) if isinstance(level, tuple)}
+    numbered = {position for pattern in rows for position, level in enumerate(pattern) if level.numbers}
     for position in sorted(numbered, reverse=True):
-        siblings: dict[tuple[_Pattern, _Pattern], list[_Pattern]] = {}
+        siblings: dict[tuple[_Pattern, str, _Pattern], list[_Pattern]] = {}
         for pattern in rows:
-            if position < len(pattern) and isinstance(pattern[position], tuple):
-                siblings.setdefault((pattern[:position], pattern[position + 1 :]), []).append(pattern)
-        for (before, after), patterns in siblings.items():
-            numbers = tuple(sorted(int(number) for pattern in patterns for number in pattern[position]))
-            members = [member for pattern in patterns for member in rows.pop(pattern)]
-            rows[(*before, numbers, *after)] = members
+            if position < len(pattern) and pattern[position].numbers:
+                around = (pattern[:position], pattern[position].stem, pattern[position + 1 :])
+                siblings.setdefault(around, []).append(pattern)
+        for (before, stem, after), patterns in siblings.items():
+            if not stem or len(patterns) >= _FEWEST_NAMED_SIBLINGS:
+                numbers = tuple(sorted(number for pattern in patterns for number in pattern[position].numbers))
+                members = [member for pattern in patterns for member in rows.pop(pattern)]
+                rows[(*before, _Level(stem, numbers), *after)] = members
     return rows
 
 
-def _as_level(part: str) -> str | tuple[int, ...]:
-    is_number = part.isascii() and part.isdigit() and len(part) < 10 and str(int(part)) == part
-    return (int(part),) if is_number else part
+def _as_level(part: str) -> _Level:
+    match = _NUMBERED.fullmatch(part)
+    return _Level(match[1], (int(match[2]),)) if match else _Level(part)
 
 
-def _spell(level: str | tuple[int, ...]) -> str:
-    if isinstance(level, str):
-        return level
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(level), lambda pair: pair[1] - pair[0])]
+def _spell(level: _Level) -> str:
+    if not level.numbers:
+        return level.stem
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(level.numbers), lambda pair: pair[1] - pair[0])]
     ranges = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
     if len(ranges) > _MOST_RANGES:
         ranges[_MOST_RANGES - 2 : -1] = ["..."]
-    return ranges[0] if len(ranges) == 1 else "{" + ",".join(ranges) + "}"
+    return level.stem + (ranges[0] if len(ranges) == 1 else "{" + ",".join(ranges) + "}")

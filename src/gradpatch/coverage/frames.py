@@ -90,16 +90,16 @@ class StackReader:
         start = _caller()
         user, collective = _first_outside_libraries(start)
         in_gradpatch = user is not None and _module_name(user).startswith("gradpatch.")
-        calls = {}
+        calls, in_function = {}, private.in_function_forward()
         frame = start
         while frame is not None:
-            if frame.f_code in self._functions:
+            if in_function and frame.f_code in self._functions:
                 calls[frame] = self._calls.get(frame) or self._new_call(frame)
             elif frame.f_code in self._forwards and frame.f_back and not _is_module_call(frame.f_back):
                 self._on_forward(frame.f_locals.get(frame.f_code.co_varnames[0]))
             frame = frame.f_back
         self._calls = calls
-        running = list(calls.values()) or ([_UNLISTED_FUNCTION] if private.in_function_forward() else [])
+        running = list(calls.values()) or ([_UNLISTED_FUNCTION] if in_function else [])
         return Place(_site(user), in_gradpatch, collective, running)
 
     def switch_grad_mode(self, enabled: bool, place: Place) -> None:
@@ -138,6 +138,7 @@ def called_by_backward() -> bool:
 def _functions_by_forward(base: type) -> dict[CodeType, type]:
     """`apply` leaves no frame on newer torches, so a Function is known by the code of its forward."""
     functions = {}
+    function: type
     for function in base.__subclasses__():
         if "forward" in vars(function) and (
             code := getattr(inspect.unwrap(vars(function)["forward"]), "__code__", None)

@@ -30,9 +30,9 @@ class Lineage:
         self._values = WeakIdKeyDictionary()
         self._memories = WeakIdKeyDictionary()
         self._mark = object()  # Our key in the metadata of autograd nodes.
-        self.met_compiled_code = False
+        self.met_compiled_code = self.saw_a_parameter = False
         for number, parameter in enumerate(parameters):
-            if not is_lazy(parameter) and (storage := _storage(parameter)) is not None:
+            if not is_lazy(parameter) and (storage := storage_of(parameter)) is not None:
                 self._memories[storage] = _Memory(number)
 
     def is_parameter(self, tensor: Tensor) -> bool:
@@ -45,15 +45,17 @@ class Lineage:
     def value_of(self, tensor: Tensor, site: Site | None) -> int | None:
         """`None` means that no parameter is known to have gone into it."""
         if self.is_parameter(tensor):
+            self.saw_a_parameter = True
             return self._parameter_numbers[id(tensor)]
         known: int | None = self._values.get(tensor)
         edges: list[Edge] = [] if known is None else [(known, None)]
-        node, memory = tensor.grad_fn, self._memory(tensor)
+        node: Any = tensor.grad_fn
+        memory = self._memory(tensor)
         if memory is not None:
             # nn.Parameter(x), Variable(x) and a Function that returns its input all make an alias unseen.
             if known is None and memory.origin is not None:
                 if node is None:
-                    edges.append((memory.origin, Finding(DETACHED, "wrapped as a new leaf tensor, then used", site)))
+                    edges.append((memory.origin, Finding(DETACHED, "made a new leaf tensor, and next used", site)))
                 elif memory.origin >= len(self._parameters):
                     edges.append((memory.origin, None))
             if memory.last_write > (-1 if known is None else known):
@@ -68,9 +70,10 @@ class Lineage:
 
     def bind(self, tensor: Tensor, value: int, *, written: bool = False) -> None:
         self._values[tensor] = value
-        if (node := tensor.grad_fn) is not None and not _is_side_by_side(node):
+        node: Any = tensor.grad_fn
+        if node is not None and not _is_side_by_side(node):
             node.metadata[self._mark] = value
-        if (storage := _storage(tensor)) is not None:
+        if (storage := storage_of(tensor)) is not None:
             memory = self._memories.setdefault(storage, _Memory(None if written else value))
             if written:
                 memory.last_write = value
@@ -93,7 +96,7 @@ class Lineage:
                 waiting += earlier
 
     def _memory(self, tensor: Tensor) -> _Memory | None:
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         return None if storage is None else self._memories.get(storage)
 
 
@@ -103,8 +106,8 @@ def _is_side_by_side(node: Any) -> bool:
     return function is not None and (is_checkpoint(function) or type(node).__name__ in private.SIDE_BY_SIDE_NODES)
 
 
-def _storage(tensor: Tensor) -> Any:
+def storage_of(tensor: Tensor) -> Any:
     try:
         return tensor.untyped_storage()
-    except (RuntimeError, ValueError):  # Sparse, lazy and vmapped tensors have none.
+    except Exception:  # Sparse, lazy and vmapped tensors have none, and each says so in its own way.
         return None

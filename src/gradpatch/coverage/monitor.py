@@ -1,6 +1,5 @@
 """The counts and the alarm of one patched model."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,14 +7,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from gradpatch.coverage.alarm import alarm_message
+from gradpatch.coverage.alarm import alarm_message, warn
 from gradpatch.coverage.causes import FROZEN, Finding
 from gradpatch.coverage.counts import Counts
 from gradpatch.coverage.names import match_globs, plain_name, spellings
 from gradpatch.coverage.records import ModelRecord, ParameterRecord
 from gradpatch.coverage.report import Report
 from gradpatch.coverage.step_tracing import StepTracer
-from gradpatch.errors import GradPatchError, GradPatchWarning
+from gradpatch.errors import GradPatchError
 from gradpatch.options import Options
 
 
@@ -60,7 +59,7 @@ class Monitor:
         if self._rank == 0 and options.on_missing != "ignore":
             for note in self._notes:
                 if note not in earlier_notes:
-                    warnings.warn(note, GradPatchWarning, stacklevel=2)
+                    warn(note)
         if not self._speaks:
             self._tracer.stop()
         elif options.patience == 1 and not self._counts.syncs:
@@ -72,15 +71,17 @@ class Monitor:
         counts.add(anywhere, here, trainable)
         if not self._speaks:
             return
-        missed = counts.missed_in_a_row * (self._watched & trainable)
-        longest = missed.max(initial=0)
-        if self._tracer.running and (found := self._tracer.finish(np.flatnonzero(missed >= patience).tolist())):
+        missed = counts.missed_in_a_row * self._watched
+        if missed.max(initial=0) < patience - 1 and not self._tracer.running:
+            return
+        overdue = (missed >= patience) & trainable
+        if self._tracer.running and (found := self._tracer.finish(np.flatnonzero(overdue).tolist())):
             gradients = counts.any_rank().tolist()
             self._findings.update((index, (finding, gradients[index])) for index, finding in found.items())
-        if longest >= patience - 1 > 0 and (missed == patience - 1).any():
+        if patience > 1 and (missed == patience - 1).any():
             self._tracer.start(counts.syncs)
-        if longest >= patience:
-            self._sound_alarm(missed >= patience)
+        if overdue.any():
+            self._sound_alarm(overdue)
 
     def close(self) -> None:
         """Remove any hook. The counts stay readable."""
@@ -109,7 +110,7 @@ class Monitor:
             raise GradPatchError(message)
         self._warned |= overdue
         self._watched &= ~overdue
-        warnings.warn(message, GradPatchWarning, stacklevel=2)
+        warn(message)
 
     def _records(self) -> list[ParameterRecord]:
         counts = self._counts

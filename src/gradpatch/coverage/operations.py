@@ -17,7 +17,6 @@ ESCAPES = {
     "__complex__": "complex()",
     "__array__": "conversion to numpy",
     "__dlpack__": "conversion by DLPack",
-    "__reduce_ex__": "pickling",
 }
 ALWAYS_DETACH = {
     "detach": ".detach()",

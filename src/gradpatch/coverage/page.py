@@ -68,7 +68,8 @@ def _heat_maps(model: ModelRecord, rows: list[Row]) -> Iterator[str]:
         yield '<p class="aside">For every rank, make the report with gradpatch.report(model, gather=True).</p>'
     if model.parameters[0].trainable_by_bin:
         yield "<h3>Modules against time</h3>"
-        yield f"<p>How often any rank gave a gradient. A column is {summary.counted(model.bin_width, 'synchronisation')}.</p>"
+        column = summary.counted(model.bin_width, "synchronisation")
+        yield f"<p>How often any rank gave a gradient. A column is {column}.</p>"
         yield from _heat_map(rows, [_time_cells(model, row) for row in rows], "Synchronisation")
 
 

@@ -10,7 +10,7 @@ from gradpatch.coverage import causes, operations
 from gradpatch.coverage.causes import Finding, Site
 from gradpatch.coverage.flow import Edge, Fate, Flow
 from gradpatch.coverage.frames import Place, StackReader
-from gradpatch.coverage.lineage import Lineage
+from gradpatch.coverage.lineage import Lineage, storage_of
 
 WHOLE_MODULE = "whole module"
 
@@ -108,6 +108,8 @@ class Recorder:
             return Finding(causes.DETACHED, operations.MAY_DETACH[call.name], call.place.site)
         if call.name == WHOLE_MODULE:
             return Finding(causes.UNKNOWN, "lost inside a module that cannot be traced", call.place.site)
+        if output.is_floating_point() and storage_of(output) is None:  # Under vmap, no tensor says it requires grad.
+            return Finding(causes.UNKNOWN)
         return _non_differentiable(call, output)
 
     def _cut_inside_function(self, call: Call, source: _Input, output: Tensor) -> Finding | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from gradpatch.coverage import schema, text
-from gradpatch.coverage.files import PathLike, read_json, write_atomically
+from gradpatch.coverage.files import LARGEST_FILE, PathLike, read_json, write_atomically
 from gradpatch.coverage.records import ModelRecord, ParameterRecord, element_share, tensor_share
 from gradpatch.errors import GradPatchError
 
@@ -75,7 +75,13 @@ class Report:
 
     def save(self, path: PathLike) -> None:
         """Write the report as JSON. An existing file is replaced only once the new one is complete."""
-        write_atomically(path, json.dumps(self.to_dict(), separators=(",", ":")) + "\n")
+        content = json.dumps(self.to_dict(), separators=(",", ":")) + "\n"
+        if len(content) > LARGEST_FILE:
+            raise GradPatchError(
+                f"This report would take over {LARGEST_FILE >> 20} MiB, more than Report.load reads. "
+                "Make it without gather=True."
+            )
+        write_atomically(path, content)
 
     @classmethod
     def load(cls, path: PathLike) -> "Report":
@@ -101,7 +107,7 @@ class Report:
         return text.render(self.models)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        return {"text/plain": str(self), "text/html": text.as_html(self.__rich__())}
+        return {"text/plain": str(self), "text/html": self._repr_html_()}
 
     def _repr_html_(self) -> str:
         return text.as_html(self.__rich__())

@@ -87,7 +87,11 @@ class _Step:
         self._thread: int | None = None  # The one whose forward is being traced, if any is.
         self._depth = 0  # Of that forward, among the thread's module calls.
         self._forward_hooks = hook_all_modules(self._module_starts, self._module_ends)
-        self._handles = [*self._forward_hooks, register_module_module_registration_hook(self._module_wrapped)]
+        self._removals = [
+            *(handle.remove for handle in self._forward_hooks),
+            register_module_module_registration_hook(self._module_wrapped).remove,
+            private.before_compiling(self._give_way_to_compiler),
+        ]
 
     def close(self) -> None:
         self._closed = True
@@ -125,15 +129,19 @@ class _Step:
             self._leave()
             for tensor, value in [] if self._closed else self._trace.returned(output):
                 if tensor.grad_fn is not None:
-                    self._handles.append(tensor.register_hook(functools.partial(_note_use, self._trace.flow, value)))
+                    note_use = functools.partial(_note_use, self._trace.flow, value)
+                    self._removals.append(tensor.register_hook(note_use).remove)
 
     def _module_wrapped(self, wrapper: nn.Module, name: str, child: nn.Module | None) -> None:
-        """`torch.compile` after `patch` objects to global hooks, so they go before it first runs."""
         if name == private.COMPILED_ATTRIBUTE:
-            self.met_compiled_code = True
-            if self._thread is None:  # Torch is looping over the registration hooks, so this one has to stay.
-                for handle in self._forward_hooks:
-                    handle.remove()
+            self._give_way_to_compiler()
+
+    def _give_way_to_compiler(self) -> None:
+        """Compiled code would warn of the forward hooks, and be compiled again once they have gone."""
+        self.met_compiled_code = True
+        if self._thread is None:  # Torch is looping over the other hooks, so those have to stay.
+            for handle in self._forward_hooks:
+                handle.remove()
 
     def _is_back_at(self, depth: int) -> bool:
         """Whether the traced thread is this far out of its forward, and not in backward, where modes are copies."""
@@ -156,8 +164,8 @@ class _Step:
         if self._trace is not None:
             self._trace.pause()
         self._thread = None
-        while self._closed and self._handles:
-            self._handles.pop().remove()
+        while self._closed and self._removals:
+            self._removals.pop()()
 
 
 def _note_use(flow: Flow, value: int, gradient: Tensor | None) -> None:

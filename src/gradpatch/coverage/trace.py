@@ -22,7 +22,7 @@ from gradpatch.nesting import leaves_in
 
 _SCRIPTED = getattr(torch.jit, "ScriptModule", ())
 # In eval mode these leave their fused kernels when any mode is active, which would change their results.
-_FAST_PATHS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward)
+_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 _REQUIRES_GRAD = inspect.getattr_static(Tensor, "requires_grad").__get__
 
@@ -45,6 +45,10 @@ class Trace(TorchFunctionMode):
         self._recorder = Recorder(self.flow, self._lineage, self._stack)
         self._thread: int | None = None
         self._whole: tuple[nn.Module, Call] | None = None
+
+    @property
+    def saw_forward(self) -> bool:
+        return bool(self._first_run) or self._lineage.saw_a_parameter
 
     def resume(self) -> None:
         self._thread = threading.get_ident()
@@ -149,7 +153,7 @@ class Trace(TorchFunctionMode):
 def _must_run_whole(module: nn.Module) -> bool:
     if isinstance(module, _SCRIPTED):
         return True
-    if module.training or getattr(type(module), "forward", None) not in _FAST_PATHS:
+    if module.training or not isinstance(module, _FAST_PATHS):
         return False
     return not torch.is_grad_enabled() or not any(parameter.requires_grad for parameter in module.parameters())
 
