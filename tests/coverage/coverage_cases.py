@@ -4,64 +4,13 @@ A line that ends in `# cut` is the one that the explanation must point at. For a
 """
 
 import copy
-import functools
-import inspect
 import math
 
-import numpy as np
 import torch
 import torch.nn.functional as F
+from coverage_net import WIDTH, ReturnsNone, StraightThrough, ThroughNumpy, reentrant
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-WIDTH = 4
-
-
-class Net(nn.Module):
-    def __init__(self, body, **members):
-        super().__init__()
-        self.body = body
-        self.a, self.b = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, x):
-        return self.body(self, x)
-
-
-def batch():
-    return torch.linspace(-1, 1, 3 * WIDTH).view(3, WIDTH)
-
-
-def line_of_cut(body):
-    lines, first = inspect.getsourcelines(body)
-    return first + next((i for i, line in enumerate(lines) if line.rstrip().endswith("# cut")), 0)
-
-
-reentrant = functools.partial(checkpoint, use_reentrant=True)
-
-
-class StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        with torch.no_grad():
-            return (x.detach() > 0).float()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient
-
-
-class ThroughNumpy(StraightThrough):
-    @staticmethod
-    def forward(ctx, x):
-        return torch.from_numpy(np.tanh(x.detach().numpy()))
-
-
-class ReturnsNone(StraightThrough):
-    @staticmethod
-    def backward(ctx, gradient):
-        return None
 
 
 def with_block(n, x):
@@ -187,8 +136,10 @@ def kept_for_logging(n, x):
 
 def only_checked(n, x):
     hidden = n.b(x)
-    assert torch.isfinite(hidden).all(), hidden
-    str(hidden)
+    assert hidden.abs().max() < 100, hidden
+    print(hidden, hidden.mean().item())
+    if torch.isfinite(hidden).all():
+        torch.distributions.Normal(hidden, 1.0)
     return n.a(x)
 
 

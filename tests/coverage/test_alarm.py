@@ -6,7 +6,8 @@ import weakref
 
 import pytest
 import torch
-from coverage_cases import CUTS, OTHERS, Net, batch, flat, line_of_cut
+from coverage_cases import CUTS, OTHERS, flat
+from coverage_net import Net, batch, line_of_cut
 from coverage_runs import causes, global_state, of_b
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel

@@ -10,7 +10,8 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from coverage_cases import CUTS, NEAR_MISSES, WIDTH, Net, batch, flat
+from coverage_cases import CUTS, NEAR_MISSES, flat
+from coverage_net import WIDTH, Net, batch
 from coverage_runs import causes, global_state, of_b
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel

@@ -1,7 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from coverage_cases import CUTS, NEAR_MISSES, OTHERS, WIDTH, Net, batch, flat, line_of_cut
+from coverage_cases import CUTS, NEAR_MISSES, OTHERS, flat
+from coverage_net import WIDTH, Net, batch, line_of_cut
 from coverage_runs import causes, of_b
 from torch import nn
 

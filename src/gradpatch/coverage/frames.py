@@ -1,6 +1,7 @@
 """What the Python stack says about a call into torch: whose line it is, and what it runs inside."""
 
 import inspect
+import linecache
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -135,9 +136,17 @@ def called_by_backward() -> bool:
     return False
 
 
+def only_inspects(name: str, site: Site | None) -> bool:
+    """Whether a conversion to Python serves an assert, a print, or torch's check of a distribution's arguments."""
+    caller = _caller()
+    if name == "__bool__" and caller is not None and _module_name(caller).startswith("torch.distributions"):
+        return True
+    return site is not None and linecache.getline(*site).lstrip().startswith(("assert ", "print("))
+
+
 def _functions_by_forward(base: type) -> dict[CodeType, type]:
     """`apply` leaves no frame on newer torches, so a Function is known by the code of its forward."""
-    functions = {}
+    functions: dict[CodeType, type] = {}
     function: type
     for function in base.__subclasses__():
         if "forward" in vars(function) and (
@@ -158,10 +167,14 @@ def _caller() -> FrameType | None:
 
 def _first_outside_libraries(frame: FrameType | None) -> tuple[FrameType | None, str | None]:
     """Also return the name of the collective that lies in between, if one does."""
-    collective = None
-    while frame is not None and (name := _module_name(frame)).partition(".")[0] in _LIBRARIES:
-        if name == COLLECTIVES:
-            collective = frame.f_code.co_name
+    collective, in_module = None, False
+    while frame is not None:
+        name = _module_name(frame)
+        # What a module computes is the user's, also when an adapter made the call.
+        if name.partition(".")[0] not in _LIBRARIES and not (in_module and name.startswith("gradpatch.")):
+            break
+        in_module = in_module or _is_module_call(frame)
+        collective = frame.f_code.co_name if name == COLLECTIVES else collective
         frame = frame.f_back
     return frame, collective
 

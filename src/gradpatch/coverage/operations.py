@@ -49,7 +49,7 @@ _SHAPE_FROM_OTHER = frozenset({"to", "type_as", "view_as", "expand_as", "reshape
 _COMPARISONS = frozenset(
     {"gt", "ge", "lt", "le", "eq", "ne", "greater", "greater_equal", "less", "less_equal", "not_equal", "isclose"}
 )
-_CASTS = frozenset({"to", "type", "type_as", "long", "int", "short", "char", "byte", "bool"})
+_CASTS = frozenset({"to", "as_tensor", "asarray", "type", "type_as", "long", "int", "short", "char", "byte", "bool"})
 _AUGMENTED = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _IN_PLACE_OPERATORS = frozenset({"__setitem__", *(f"__i{operator}__" for operator in _AUGMENTED)})
 

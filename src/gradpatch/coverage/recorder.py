@@ -9,7 +9,7 @@ from torch import Tensor
 from gradpatch.coverage import causes, operations
 from gradpatch.coverage.causes import Finding, Site
 from gradpatch.coverage.flow import Edge, Fate, Flow
-from gradpatch.coverage.frames import Place, StackReader
+from gradpatch.coverage.frames import Place, StackReader, only_inspects
 from gradpatch.coverage.lineage import Lineage, storage_of
 
 WHOLE_MODULE = "whole module"
@@ -44,20 +44,13 @@ class Recorder:
         if call.place.collective:  # Torch's collectives carry values and no gradients.
             self._escape(call, call.inputs, f"torch.distributed.{call.place.collective}()")
         elif call.name in operations.ESCAPES:
-            self._escape(call, call.inputs, operations.ESCAPES[call.name])
+            if not only_inspects(call.name, call.place.site):
+                self._escape(call, call.inputs, operations.ESCAPES[call.name])
         elif call.written:
             for target in call.written:
                 self._write(call, target)
         else:
-            # What `.to()` or `.contiguous()` returns unchanged keeps its history, in any grad mode.
-            same = {id(source.tensor) for source in call.inputs}
-            values: dict[tuple[bool, torch.dtype], int] = {}
-            for output in operations.tensors_in(result):
-                if id(output) not in same and not self._lineage.is_parameter(output):
-                    kind = (output.requires_grad, output.dtype)
-                    if kind not in values:
-                        values[kind] = self._flow.add(self._edges(call, call.inputs, output), call.place.site)
-                    self._lineage.bind(output, values[kind])
+            self._produce(call, operations.tensors_in(result))
 
     def hand_over(self, tensors: Sequence[Tensor], fate: Fate, site: Site | None = None) -> int:
         """Note that these tensors went to backward, or to code that is not traced."""
@@ -70,6 +63,22 @@ class Recorder:
     def _inputs(self, tensors: Sequence[Tensor], site: Site | None) -> list[_Input]:
         values = ((tensor, self._lineage.value_of(tensor, site)) for tensor in tensors)
         return [_Input(tensor, value, tensor.requires_grad) for tensor, value in values if value is not None]
+
+    def _produce(self, call: Call, outputs: Sequence[Tensor]) -> None:
+        # What `.to()` or `.contiguous()` returns unchanged keeps its history, in any grad mode.
+        unchanged = {id(source.tensor) for source in call.inputs}
+        differentiable = any(output.requires_grad for output in outputs)
+        values: dict[tuple[bool, torch.dtype], int] = {}
+        for output in outputs:
+            if id(output) in unchanged or self._lineage.is_parameter(output):
+                continue
+            kind = (output.requires_grad, output.dtype)
+            if kind not in values:
+                # broadcast_tensors and the like return constants beside differentiable results, without a cut.
+                is_constant = differentiable and output.is_floating_point() and not output.requires_grad
+                inputs = [source for source in call.inputs if not (is_constant and source.required_grad)]
+                values[kind] = self._flow.add(self._edges(call, inputs, output), call.place.site)
+            self._lineage.bind(output, values[kind])
 
     def _write(self, call: Call, target: Tensor) -> None:
         others = [source for source in call.inputs if source.tensor is not target]
@@ -104,7 +113,7 @@ class Recorder:
             return Finding(causes.AUTOCAST_CACHE, "reused", call.place.site)
         if output.requires_grad:
             return None
-        if call.name in operations.MAY_DETACH:
+        if call.name in operations.MAY_DETACH and (output.is_floating_point() or output.is_complex()):
             return Finding(causes.DETACHED, operations.MAY_DETACH[call.name], call.place.site)
         if call.name == WHOLE_MODULE:
             return Finding(causes.UNKNOWN, "lost inside a module that cannot be traced", call.place.site)
