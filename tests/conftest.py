@@ -8,4 +8,16 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNA
 import torch
 import torch._dynamo  # DDP and the optimizers import it lazily; pay for that once, before forking.
 
+from collectives import make_blocking
+
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--blocking-collectives", action="store_true", help="make each collective wait for all ranks")
+    parser.addoption("--programs", type=int, default=120, help="how many random training programs to run")
+
+
+def pytest_configure(config):
+    if config.getoption("--blocking-collectives"):
+        make_blocking()

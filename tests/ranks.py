@@ -1,5 +1,6 @@
 """Run a function on real gloo ranks, forked so that a test starts in a fraction of a second."""
 
+import contextlib
 import datetime
 import faulthandler
 import multiprocessing
@@ -27,6 +28,13 @@ def on_ranks(work, ranks=2, *, seconds=60, group_timeout=None, init=True, may_di
 
     The ranks get torchrun's environment. With `init=False`, making the process group is left to `work`.
     """
+    with start_ranks(work, ranks, seconds, group_timeout or 2 * seconds, init) as pipes:
+        return _collect(pipes, seconds, may_die)
+
+
+@contextlib.contextmanager
+def start_ranks(work, ranks, seconds, group_timeout, init=True):
+    """Yield each rank's pipe for its result, and end the ranks afterwards."""
     context = multiprocessing.get_context("fork")
     port = free_port()
     pipes, processes = {}, []
@@ -35,12 +43,12 @@ def on_ranks(work, ranks=2, *, seconds=60, group_timeout=None, init=True, may_di
             for rank in range(ranks):
                 reader, writer = context.Pipe(duplex=False)
                 store = f"file://{folder}/store" if init else None
-                arguments = (work, rank, ranks, port, store, seconds, group_timeout or 2 * seconds, writer)
+                arguments = (work, rank, ranks, port, store, seconds, group_timeout, writer)
                 processes.append(context.Process(target=_rank_main, args=arguments))
                 processes[-1].start()
                 writer.close()
                 pipes[reader] = rank
-            return _collect(pipes, seconds, may_die)
+            yield pipes
         finally:
             for process in processes:
                 process.kill()
@@ -69,7 +77,8 @@ def _collect(pipes, seconds, may_die):
 def _rank_main(work, rank, ranks, port, store, seconds, group_timeout, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    faulthandler.dump_traceback_later(seconds * 0.95, file=sys.__stderr__)
+    if seconds:
+        faulthandler.dump_traceback_later(seconds * 0.95, file=sys.__stderr__)
     try:
         if store:
             timeout = datetime.timedelta(seconds=group_timeout)
@@ -77,7 +86,9 @@ def _rank_main(work, rank, ranks, port, store, seconds, group_timeout, pipe):
         pipe.send_bytes(pickle.dumps((None, work(rank))))
     except BaseException:
         pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
-    time.sleep(seconds)  # Stay connected, so that no peer reports this exit in place of the cause.
+    time.sleep(
+        group_timeout + (seconds or 0)
+    )  # Stay connected, so that no peer reports this exit in place of the cause.
 
 
 def free_port():

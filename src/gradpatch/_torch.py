@@ -98,7 +98,8 @@ def never_compiled(function: Function) -> Function:
 def compiled_autograd_is_on() -> bool:
     from torch._dynamo import compiled_autograd, config
 
-    return bool(getattr(config, "compiled_autograd", False) or compiled_autograd.compiled_autograd_enabled)
+    running = getattr(compiled_autograd, "in_compiled_autograd_region", False)
+    return bool(running or compiled_autograd.compiled_autograd_enabled or getattr(config, "compiled_autograd", False))
 
 
 # Tensors and modules

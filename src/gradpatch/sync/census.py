@@ -26,6 +26,7 @@ class ModelFact(IntEnum):
     HOOKED = 2  # It has a comm hook.
     PARTIAL = 3  # Its gradients hold part of a local backward that failed.
     ACCUMULATING = 4  # Its gradients hold the result of an earlier synchronisation.
+    OWED = 5  # It is armed and has gradients from no_sync(), so it is due even if this backward misses it.
 
 
 class Ballot:
@@ -58,6 +59,10 @@ class ModelCensus:
     @classmethod
     def length(cls, parameters: int) -> int:
         return cls._HEADER + 4 * parameters
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self.facts[ModelFact.WANTED] or self.facts[ModelFact.OWED])
 
 
 class Census:

@@ -103,6 +103,7 @@ def begin(members: Iterable[Member], *, automatic: bool = False, wanted: bool = 
 def backward_reached(member: Member) -> None:
     """Call inside a backward that must synchronise this model."""
     with _lock:
+        refusals.refuse_compiled_autograd()
         require_not_interrupted()
         refusals.refuse_graph_capture(member.model.inventory.devices[0])
         (active() or begin([member], automatic=True)).reached(member)

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 Mask = NDArray[np.bool_]
 Group = tuple[int, ...]
 
-_WINDOW = 64
 _REVIEW_EVERY = 16
 # A bucket overlaps with backward but travels even when idle. The gap between these keeps chance from moving a plan.
-_ENTER_RATE, _LEAVE_RATE = 0.92, 0.72
-_PHASE = 24  # A run this long, all used or all idle, outweighs the rest of the window.
+_WINDOW, _ENTER_RATE, _LEAVE_RATE = 256, 0.92, 0.65
+# A new phase of training shows sooner, as a run of steps that chance cannot explain.
+_PHASE, _PHASE_BUSY, _PHASE_IDLE = 32, 0.85, 0.25
 
 
 class Plan:
@@ -32,10 +32,11 @@ class Plan:
         if self.syncs % _REVIEW_EVERY and self.syncs not in (1, 2, 4, 8):
             return None
         seen = min(self.syncs, _WINDOW)
-        rate = self._history[:seen].mean(axis=0)
-        recent = self._history[(self.syncs - 1 - np.arange(min(seen, _PHASE))) % _WINDOW]
-        steady = np.where(self.members, rate >= _LEAVE_RATE, rate >= _ENTER_RATE)
-        members: Mask = (steady | recent.all(axis=0)) & recent.any(axis=0)
+        rate = self._history[:seen].sum(axis=0, dtype=np.uint16) / seen
+        lately = self._history[(self.syncs - 1 - np.arange(min(seen, _PHASE))) % _WINDOW].mean(axis=0)
+        enters = ((rate >= _ENTER_RATE) & (lately >= _PHASE_BUSY)) | (lately == 1)
+        stays = ((rate >= _LEAVE_RATE) & (lately > _PHASE_IDLE)) | (lately >= _PHASE_BUSY)
+        members: Mask = np.where(self.members, stays, enters)
         return None if np.array_equal(members, self.members) else members
 
     def arrange(self, members: Mask, arrival: NDArray[np.int64]) -> None:

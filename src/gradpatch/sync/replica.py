@@ -51,7 +51,6 @@ class Replica(Member):
 
         self.wrapper = weakref.ref(wrapper)
         self.forwarded = False
-        self.local_by_choice = False  # The pending gradients come from no_sync(), not from bypassing the wrapper.
         self.dormant = False  # A newer wrapper has taken over the module.
         self.shadowed_gradients: list[Tensor | None] | None = None
         self._hook_name = ""
@@ -197,7 +196,7 @@ class Replica(Member):
 
     def settle(self) -> None:
         super().settle()
-        self.forwarded = self.local_by_choice = False
+        self.forwarded = False
         if (wrapper := self.wrapper()) is not None:
             wrapper.require_forward_param_sync = True  # The same on all ranks, whichever forwards each one ran.
 

@@ -47,7 +47,7 @@ class Round:
                 raise
             seats = self.roster.seats
             self.roster.vacate([bool(model.facts[ModelFact.GONE]) for model in census.models])
-            chosen = [(seat, model) for seat, model in zip(seats, census.models) if model.facts[ModelFact.WANTED]]
+            chosen = [(seat, model) for seat, model in zip(seats, census.models) if model.is_due]
             present = [(member, model) for seat, model in chosen if (member := seat.member) is not None]
             try:
                 if census.facts[RankFact.SAW_COLLECTIVE] and self.overlap.sent:
@@ -88,6 +88,7 @@ class Round:
         reduction = self._reductions[member]
         reduction.answer(census)
         census.facts[ModelFact.WANTED] = member in self.wanted
+        census.facts[ModelFact.OWED] = member.armed and member.local_by_choice and reduction.given_here.any()
         census.facts[ModelFact.HOOKED] = member.model.hook is not None
         census.facts[ModelFact.PARTIAL] = member.model.watcher.holds_partial_gradients()
         census.facts[ModelFact.ACCUMULATING] = member.steps.is_accumulating and reduction.inherited.any()
@@ -111,8 +112,10 @@ class Round:
             self.contributed.add(member)
             record = partial(member.monitor.record, census.given > 0, reduction.given_here, census.trainable > 0)
             self.afterwards.append(record)
-        for member, _ in present:
+        for member, census in present:
+            still_armed = member.armed and not census.facts[ModelFact.WANTED]  # Its own backward may be yet to come.
             member.settle()
+            member.armed = still_armed
             member.peers_have_joined = joined > 0
 
     def _drop(self, members: list[Member], failed: int) -> None:

@@ -10,7 +10,7 @@ from gradpatch import _torch
 class Span:
     """One call of `backward()`, with the inner ones that its reentrant checkpoints make."""
 
-    def __init__(self, on_end: Callable[[], None] | None = None) -> None:
+    def __init__(self, on_end: Callable[[], object] | None = None) -> None:
         self.ended = False
         self._on_end = on_end
         self._queued: weakref.ref[Callable[[], None]] | None = None

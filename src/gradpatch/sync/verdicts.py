@@ -15,8 +15,8 @@ def require_ranks_in_step(census: Census, model: ModelCensus, size: int, divides
         )
     if stepping := census.facts[RankFact.STEPPING]:
         raise GradPatchError(
-            f"{stepping} of {size} ranks reached optimizer.step() without a backward through the model, while the "
-            f"others were synchronising theirs. Their loss was a constant or detached, or they skipped backward. {_DROP}"
+            f"{stepping} of {size} ranks reached optimizer.step() without a backward through the model, with gradients "
+            f"still to synchronise. Their loss was a constant or detached, or they skipped backward. {_DROP}"
         )
     if not model.steps.unanimous:
         raise GradPatchError(

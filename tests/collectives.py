@@ -1,0 +1,36 @@
+"""Make gloo as strict as NCCL, and write down what is sent. For forked ranks: nothing here is undone."""
+
+import torch.distributed as dist
+
+
+def make_blocking():
+    """NCCL runs a group's collectives one at a time, and a full queue blocks the host too."""
+    all_reduce = dist.all_reduce
+
+    def blocking_all_reduce(*args, **kwargs):
+        work = all_reduce(*args, **kwargs)
+        if work is not None:
+            work.wait()
+        return work
+
+    dist.all_reduce = blocking_all_reduce
+
+
+def record_collectives():
+    """Return a list that gets (name, elements, dtype) for each collective, and refuse what NCCL lacks."""
+    log = []
+
+    def recording(name, position):
+        collective = getattr(dist, name)
+
+        def record(*args, **kwargs):
+            tensor = args[position]
+            assert not tensor.is_sparse and tensor.is_contiguous(), "NCCL takes only dense, contiguous tensors"
+            log.append((name, tensor.numel(), tensor.dtype))
+            return collective(*args, **kwargs)
+
+        setattr(dist, name, record)
+
+    recording("all_reduce", 0)
+    recording("all_gather", 1)
+    return log

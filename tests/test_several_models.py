@@ -1,0 +1,136 @@
+"""Several wrappers in one backward, on one group or on several."""
+
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import gradpatch
+from ranks import assert_replicas_equal, on_ranks
+from reference import AVERAGES, SMALL_BUCKETS, Layers, Training, loss_of, one_head_each, patched_layers, size_of
+
+
+def pair():
+    return nn.ModuleList([Layers("t a b c"), Layers("t a b c")])
+
+
+def wrap_each(modules, options, groups=(None, None)):
+    wrappers = [DistributedDataParallel(m, process_group=g, **SMALL_BUCKETS) for m, g in zip(modules, groups)]
+    return gradpatch.patch(nn.ModuleList(wrappers), **options)
+
+
+def reached_in_any_order(turn):
+    x = turn.batch()
+    for model in turn.random.sample(list(turn.model), 2):
+        x = model(Layers.through, "t" + turn.random.choice("ab"), x)
+    turn.backward(size_of(x))
+
+
+def first_cut_off_on_some_ranks(turn):
+    code = turn.model[0](Layers.through, "ta", turn.batch())
+    turn.backward(size_of(turn.model[1](Layers.through, "tb", code.detach() if turn.chance(0.5) else code)))
+
+
+def each_rank_runs_another(turn):
+    turn.backward(size_of(turn.random.choice(list(turn.model))(Layers.through, "ta", turn.batch())))
+
+
+def adversarial(turn):
+    generator, critic = turn.model
+    fake = generator(Layers.through, "t" + turn.random.choice("ab"), turn.batch())
+    turn.backward(size_of(critic(Layers.through, "ta", fake.detach())))
+    critic.requires_grad_(False)
+    turn.backward(size_of(critic(Layers.through, "ta", fake)))
+    critic.requires_grad_(True)
+
+
+def last_pass_misses_what_no_sync_accumulated(turn):
+    with turn.no_sync():
+        reached_in_any_order(turn)
+    code = turn.model[0](Layers.through, "ta", turn.batch())
+    turn.backward(size_of(turn.model[1](Layers.through, "tb", code.detach())))
+
+
+def one_rank_drops_both(turn):
+    if turn.chance(0.4):
+        turn.backward(None, explicit=True)
+    else:
+        reached_in_any_order(turn)
+
+
+@pytest.mark.parametrize("average", AVERAGES)
+@pytest.mark.parametrize(
+    "step",
+    [
+        reached_in_any_order,
+        first_cut_off_on_some_ranks,
+        each_rank_runs_another,
+        adversarial,
+        last_pass_misses_what_no_sync_accumulated,
+        one_rank_drops_both,
+    ],
+)
+def test_two_wrappers(step, average):
+    Training(pair(), step, wrap=wrap_each, ranks=3).check(average)
+
+
+@pytest.mark.parametrize("step", [reached_in_any_order, first_cut_off_on_some_ranks])
+def test_a_group_for_each_wrapper(step):
+    def wrap(modules, options):
+        return wrap_each(modules, options, (dist.new_group(), dist.new_group()))
+
+    Training(pair(), step, wrap=wrap).check("contributors")
+
+
+@pytest.mark.parametrize("average", AVERAGES)
+def test_wrappers_that_share_a_layer(average):
+    modules = pair()
+    modules[1].t = modules[0].t
+    Training(modules, first_cut_off_on_some_ranks, wrap=wrap_each).check(average)
+
+
+def test_sub_groups_leave_new_group_working():
+    training = Training(Layers("t a b c"), one_head_each)
+
+    def work(rank):
+        group = dist.new_group([0, 2])
+        if rank != 1:
+            training.check_rank(rank // 2, "contributors", group)
+        total = torch.ones(1)
+        dist.all_reduce(total, group=dist.new_group())
+        return total.item()
+
+    assert on_ranks(work, 3) == [3, 3, 3]
+
+
+def test_a_model_freed_on_one_rank_first():
+    def work(rank):
+        (old, _), (model, optimizer) = patched_layers(), patched_layers()
+        loss_of(old, "ta", rank).backward()
+        for step in range(6):
+            if step == 2 + 2 * rank:
+                old = None
+                gc.collect()
+            optimizer.zero_grad()
+            loss_of(model, "t" + "ab"[rank], step).backward()
+            optimizer.step()
+        assert_replicas_equal(model)
+
+    on_ranks(work)
+
+
+def test_a_second_wrapper_takes_over_from_the_first():
+    def work(rank):
+        first, optimizer = patched_layers()
+        loss_of(first, "ta", rank)  # Left armed, as after an evaluation with grad enabled.
+        second = DistributedDataParallel(first.module)
+        for step in range(4):
+            optimizer.zero_grad()
+            loss_of(second, "t" + "ab"[rank], step).backward()
+            optimizer.step()
+        assert_replicas_equal(second)
+
+    on_ranks(work)
