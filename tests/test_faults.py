@@ -239,6 +239,17 @@ def test_a_constant_loss_on_every_rank_is_harmless():
     on_ranks(work)
 
 
+def test_a_loss_that_is_always_detached_trips_the_alarm():
+    def work(rank):
+        model, _ = patched_layers(patience=3, on_missing="raise")
+        for _ in range(2):
+            gradpatch.backward(model, loss_of(model, "tabc", rank).detach())
+        with pytest.raises(GradPatchError, match="3 synchronisations"):
+            gradpatch.backward(model, loss_of(model, "tabc", rank).detach())
+
+    on_ranks(work)
+
+
 @pytest.mark.parametrize("difference", ["numbers of optimizer steps", "learning rates"])
 def test_ranks_that_step_differently(difference):
     def work(rank):

@@ -352,6 +352,15 @@ def skipped_forwards_with_buffers(turn):
             turn.loss("t")
 
 
+@loop(others=lambda: {"norm": nn.BatchNorm1d(WIDTH)})
+def backwards_inside_forward(turn):
+    def route(m, x):
+        for head in "ab":
+            turn.backward(size_of(m.through(["t", "norm", head], x)) if turn.chance(0.6) else None, explicit=True)
+
+    turn.model(route, turn.batch())
+
+
 @loop()
 def loss_computed_past_the_wrapper(turn):
     turn.backward(size_of(turn.module.through("t" + turn.random.choice("ab"), turn.batch())), explicit=True)

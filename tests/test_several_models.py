@@ -49,7 +49,7 @@ def adversarial(turn):
 
 def last_pass_misses_what_no_sync_accumulated(turn):
     with turn.no_sync():
-        reached_in_any_order(turn)
+        first_cut_off_on_some_ranks(turn)
     code = turn.model[0](Layers.through, "ta", turn.batch())
     turn.backward(size_of(turn.model[1](Layers.through, "tb", code.detach())))
 

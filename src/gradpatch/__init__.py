@@ -1,7 +1,8 @@
 """Exact DistributedDataParallel training, whichever gradients are missing."""
 
-from gradpatch import hooks
+from gradpatch import hooks, testing
 from gradpatch.api import backward, patch, report, unpatch
+from gradpatch.coverage.explain import explain
 from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError, GradPatchWarning
 from gradpatch.safety import safety_loss
@@ -12,9 +13,11 @@ __all__ = [
     "GradPatchWarning",
     "Report",
     "backward",
+    "explain",
     "hooks",
     "patch",
     "report",
     "safety_loss",
+    "testing",
     "unpatch",
 ]

@@ -2,14 +2,19 @@
 
 import datetime
 import functools
+import inspect
 import operator
+import sys
+import traceback
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from gradpatch.errors import GradPatchError
 
@@ -128,12 +133,86 @@ def member_tables(module: nn.Module) -> list[Any]:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile`'s wrapper."""
-    inner = dict(module.named_children()).get("_orig_mod")
+    inner = dict(module.named_children()).get(COMPILED_ATTRIBUTE)
     return module if inner is None else uncompiled(inner)
 
 
 def steps_in_backward(parameter: Tensor) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
+
+
+# Tracing, for the causes of missing gradients
+
+# The attributes under which torch.compile, checkpoint_wrapper and Fabric keep the module that they wrap.
+COMPILED_ATTRIBUTE = "_orig_mod"
+WRAPPER_ATTRIBUTES = (COMPILED_ATTRIBUTE, "_checkpoint_wrapped_module", "_forward_module")
+
+# The function through which no_grad, enable_grad and set_grad_enabled reach a TorchFunctionMode.
+GRAD_MODE_SWITCH = "_set_grad_enabled"
+
+# Autograd nodes that carry many tensors side by side, each output depending on one input only.
+SIDE_BY_SIDE_NODES = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this is `torch.compile`'s wrapper, or has had `compile()` called on it."""
+    return COMPILED_ATTRIBUTE in module._modules or module.__dict__.get("_compiled_call_impl") is not None
+
+
+def compilations() -> int:
+    """How often dynamo has compiled a frame. Nothing on a module shows that it is compiled from outside."""
+    return sum(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COMPILE_COUNTER", {}).values())
+
+
+def before_compiling(callback: Callable[[], None]) -> Callable[[], None]:
+    """Call back before dynamo reads a frame, and with it the global hooks. Returns what undoes this."""
+    from torch._dynamo import callback_handler
+
+    def on_start(*ignored: Any) -> None:
+        callback()
+
+    def undo() -> None:
+        if on_start in callback_handler.start_callbacks:  # torch.compiler.reset() drops them all.
+            callback_handler.remove_start_callback(on_start)
+
+    callback_handler.register_start_callback(on_start)
+    return undo
+
+
+def is_innermost_mode(mode: TorchFunctionMode) -> bool:
+    return torch.overrides._get_current_function_mode() is mode
+
+
+def leave_mode(mode: TorchFunctionMode) -> None:
+    """Take `mode` off this thread's stack, if it is there. `__exit__` would pop whichever mode is on top."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    if mode in stack:
+        above = stack[stack.index(mode) + 1 :]
+        for _ in range(len(above) + 1):
+            torch.overrides._pop_mode()
+        for other in above:
+            torch.overrides._push_mode(other)
+
+
+def running_module_calls() -> list[FrameType]:
+    """The module calls on this thread's stack, innermost first. No hook runs after a KeyboardInterrupt."""
+    call = nn.Module._call_impl.__code__
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code is call]
+
+
+def keywords_of_module_call() -> dict[str, Any]:
+    """For a global forward pre-hook, which is given only the positional arguments."""
+    return dict(running_module_calls()[0].f_locals["kwargs"])
+
+
+def in_function_forward() -> bool:
+    """`autograd.Function` switches forward-mode gradients off as well, which tells it from `no_grad`."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def function_behind(node: Any) -> type | None:
+    """The `autograd.Function` that made this node, if one did."""
+    return getattr(type(node), "_forward_cls", None)
 
 
 # Process groups

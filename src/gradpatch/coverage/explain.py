@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from gradpatch.coverage import _pending_private as private
+from gradpatch import _torch
 from gradpatch.coverage.causes import FROZEN, Finding
 from gradpatch.coverage.module_hooks import hook_all_modules
 from gradpatch.coverage.names import match_globs, plain_name, spellings
@@ -102,8 +102,8 @@ def _watching(model: nn.Module, trace: Trace, arrivals: _Arrivals) -> Iterator[N
         runs_eagerly = hasattr(torch.compiler, "set_stance") and "torch._dynamo" in sys.modules
         if runs_eagerly:
             cleanup.enter_context(torch.compiler.set_stance("force_eager"))
-        compilations = private.compilations()
-        compiled = not runs_eagerly and any(map(private.is_compiled, model.modules()))
+        compilations = _torch.compilations()
+        compiled = not runs_eagerly and any(map(_torch.is_compiled, model.modules()))
         if not compiled:
             for handle in hook_all_modules(trace.module_starts, trace.module_ends):
                 cleanup.callback(handle.remove)
@@ -113,7 +113,7 @@ def _watching(model: nn.Module, trace: Trace, arrivals: _Arrivals) -> Iterator[N
         try:
             yield
         finally:
-            if compiled or private.compilations() != compilations:
+            if compiled or _torch.compilations() != compilations:
                 trace.blind_because = "compiled code cannot be traced"
 
 
@@ -153,5 +153,5 @@ def _users_module(model: nn.Module) -> nn.Module:
     if isinstance(model, (DistributedDataParallel, DataParallel)):
         return _users_module(model.module)
     children = dict(model.named_children())
-    inner = next((children[name] for name in private.WRAPPER_ATTRIBUTES if name in children), None)
+    inner = next((children[name] for name in _torch.WRAPPER_ATTRIBUTES if name in children), None)
     return model if inner is None else _users_module(inner)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradpatch.coverage import _pending_private as private
+from gradpatch import _torch
 from gradpatch.coverage.causes import Site
 from gradpatch.coverage.operations import tensors_in
 
@@ -76,7 +76,7 @@ class StackReader:
     def restart(self) -> None:
         """Forget the frames seen so far, and take the present grad mode as the user's choice."""
         self._calls = {}
-        self._switches = [_Switch(0, torch.is_grad_enabled() or private.in_function_forward(), None)]
+        self._switches = [_Switch(0, torch.is_grad_enabled() or _torch.in_function_forward(), None)]
 
     @property
     def user_disabled_grad(self) -> bool:
@@ -91,7 +91,7 @@ class StackReader:
         start = _caller()
         user, collective = _first_outside_libraries(start)
         in_gradpatch = user is not None and _module_name(user).startswith("gradpatch.")
-        calls, in_function = {}, private.in_function_forward()
+        calls, in_function = {}, _torch.in_function_forward()
         frame = start
         while frame is not None:
             if in_function and frame.f_code in self._functions:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradpatch.coverage import _pending_private as private
+from gradpatch import _torch
 from gradpatch.coverage.causes import DETACHED, Finding, Site
 from gradpatch.coverage.flow import Edge, Flow
 from gradpatch.coverage.frames import is_checkpoint
@@ -83,7 +83,7 @@ class Lineage:
         waiting, seen = [start], {start}
         while waiting:
             node = waiting.pop()
-            function = private.function_behind(node)
+            function = _torch.function_behind(node)
             if type(node).__name__ == "AccumulateGrad":
                 value = self._parameter_numbers.get(id(node.variable), self._values.get(node.variable))
                 yield from () if value is None else (value,)
@@ -102,8 +102,8 @@ class Lineage:
 
 def _is_side_by_side(node: Any) -> bool:
     """Whether autograd would tie each output of this node to inputs that the trace knows it does not depend on."""
-    function = private.function_behind(node)
-    return function is not None and (is_checkpoint(function) or type(node).__name__ in private.SIDE_BY_SIDE_NODES)
+    function = _torch.function_behind(node)
+    return function is not None and (is_checkpoint(function) or type(node).__name__ in _torch.SIDE_BY_SIDE_NODES)
 
 
 def storage_of(tensor: Tensor) -> Any:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from gradpatch import _torch
-from gradpatch.coverage import _pending_private as private
 from gradpatch.coverage import causes
 from gradpatch.coverage.causes import Finding
 from gradpatch.coverage.flow import Fate, Flow
@@ -34,7 +33,7 @@ class StepTracer:
     def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
         self.saw_compiled_code = False
         self._module, self._names = weakref.ref(module), names
-        self._compilations = private.compilations()
+        self._compilations = _torch.compilations()
         self._wasted_traces = 0
         self._step: _Step | None = None
         self._closers: list[weakref.finalize] = []
@@ -49,7 +48,7 @@ class StepTracer:
             return
         if self._wasted_traces >= _FREE_TRACES + syncs // _SYNCS_PER_FURTHER_TRACE:
             return
-        if private.compilations() != self._compilations or any(map(private.is_compiled, module.modules())):
+        if _torch.compilations() != self._compilations or any(map(_torch.is_compiled, module.modules())):
             self.saw_compiled_code = True
         else:
             self._step = _Step(module, self._names)
@@ -64,7 +63,7 @@ class StepTracer:
         """Stop, and return what the step says of these parameters, which got no gradient in it."""
         step = self._step
         self.stop()
-        if step is None or step.met_compiled_code or private.compilations() != self._compilations:
+        if step is None or step.met_compiled_code or _torch.compilations() != self._compilations:
             self.saw_compiled_code = True
             return {}
         if not indices:
@@ -90,7 +89,7 @@ class _Step:
         self._removals = [
             *(handle.remove for handle in self._forward_hooks),
             register_module_module_registration_hook(self._module_wrapped).remove,
-            private.before_compiling(self._give_way_to_compiler),
+            _torch.before_compiling(self._give_way_to_compiler),
         ]
 
     def close(self) -> None:
@@ -108,14 +107,14 @@ class _Step:
         return {index: finding for index, finding in found.items() if finding.cause in certain}
 
     def _module_starts(self, module: nn.Module, args: Any) -> None:
-        if private.is_compiled(module):
+        if _torch.is_compiled(module):
             self.met_compiled_code = True
             self.close()
         if self._is_back_at(self._depth):  # The forward before this one was interrupted.
             self._leave()
         if self._thread is None and (model := self._model()) is not None and self._is_worth_tracing(module):
             self._trace = self._trace or self._new_trace(model)
-            self._thread, self._depth = threading.get_ident(), len(private.running_module_calls())
+            self._thread, self._depth = threading.get_ident(), len(_torch.running_module_calls())
             self._saw_model |= module is model
             self._trace.resume()
         if self._trace is not None and self._thread is not None:
@@ -133,7 +132,7 @@ class _Step:
                     self._removals.append(tensor.register_hook(note_use).remove)
 
     def _module_wrapped(self, wrapper: nn.Module, name: str, child: nn.Module | None) -> None:
-        if name == private.COMPILED_ATTRIBUTE:
+        if name == _torch.COMPILED_ATTRIBUTE:
             self._give_way_to_compiler()
 
     def _give_way_to_compiler(self) -> None:
@@ -147,7 +146,7 @@ class _Step:
         """Whether the traced thread is this far out of its forward, and not in backward, where modes are copies."""
         if self._thread != threading.get_ident() or _torch.current_task() != _torch.NO_TASK:
             return False
-        return len(private.running_module_calls()) <= depth
+        return len(_torch.running_module_calls()) <= depth
 
     def _is_worth_tracing(self, module: nn.Module) -> bool:
         if self._closed or id(module) not in self._members or _torch.current_task() != _torch.NO_TASK:

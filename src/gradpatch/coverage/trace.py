@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradpatch import _torch
-from gradpatch.coverage import _pending_private as private
 from gradpatch.coverage import causes, operations
 from gradpatch.coverage.causes import Finding, Site
 from gradpatch.coverage.flow import Fate, Flow
@@ -56,7 +55,7 @@ class Trace(TorchFunctionMode):
         self.__enter__()
 
     def pause(self) -> None:
-        private.leave_mode(self)
+        _torch.leave_mode(self)
         self._stack.restart()
         self._thread = self._whole = None
 
@@ -66,10 +65,10 @@ class Trace(TorchFunctionMode):
         self._ran(module)
         if threading.get_ident() != self._thread:
             self._hidden[id(module)] = "its module ran on another thread"
-        elif private.is_innermost_mode(self) and _must_run_whole(module):
-            private.leave_mode(self)
+        elif _torch.is_innermost_mode(self) and _must_run_whole(module):
+            _torch.leave_mode(self)
             with self._never_failing():
-                inputs = (args, private.keywords_of_module_call(), list(module.parameters()))
+                inputs = (args, _torch.keywords_of_module_call(), list(module.parameters()))
                 self._whole = module, self._recorder.begin(WHOLE_MODULE, self._stack.place(), inputs, {})
             if self._whole is None:
                 self.__enter__()
@@ -120,7 +119,7 @@ class Trace(TorchFunctionMode):
 
     def _begin(self, function: Any, name: str, args: Any, kwargs: Mapping[str, Any]) -> Call | None:
         place = self._stack.place()
-        if name == private.GRAD_MODE_SWITCH:
+        if name == _torch.GRAD_MODE_SWITCH:
             self._stack.switch_grad_mode(args[0], place)
             return None
         if getattr(function, "__module__", None) == COLLECTIVES:

@@ -24,6 +24,7 @@ class Member:
         self.model, self.group, self.roster, self.monitor = model, group, roster, monitor
         self.steps = StepLog(model.inventory.index_of)
         self.armed = False  # The next backward that reaches the model is synchronised.
+        self.passed_over = False  # It is armed, but a backward has come and gone without reaching it.
         self.local_by_choice = False  # The pending gradients come from no_sync(), not from bypassing the wrapper.
         self.closed = False
         self.divides_by_active_ranks = False  # As join(divide_by_initial_world_size=False) asks.

@@ -50,7 +50,9 @@ class Replica(Member):
         super().__init__(model, group, roster, monitor)
 
         self.wrapper = weakref.ref(wrapper)
-        self.forwarded = False
+        self.forwarded = False  # This step's forward has made its collectives.
+        self.forwards = 0
+        self._in_forward = False
         self.dormant = False  # A newer wrapper has taken over the module.
         self.shadowed_gradients: list[Tensor | None] | None = None
         self._hook_name = ""
@@ -75,7 +77,7 @@ class Replica(Member):
         self._retire_flags(wrapper)
         self._handles = [
             wrapper.register_forward_pre_hook(_before_forward),
-            wrapper.register_forward_hook(_after_forward),
+            wrapper.register_forward_hook(_after_forward, always_call=True),
         ]
 
     def serve(self, wrapper: DistributedDataParallel) -> None:
@@ -117,7 +119,11 @@ class Replica(Member):
     def before_forward(self, wrapper: DistributedDataParallel) -> None:
         self.serve(wrapper)
         coordinator.require_not_interrupted()
-        self.forwarded, self.dormant, self.shadowed_gradients = True, False, None
+        self.forwards += 1
+        self.forwarded = self._in_forward = True
+        self.dormant, self.shadowed_gradients = False, None
+        if self.passed_over and self.in_no_sync:  # A new accumulation begins, and must stay local.
+            self.armed = False
         self._retire_flags(wrapper)
         self.model.watcher.holds_partial_gradients()
         while self._leaf_handles:
@@ -126,6 +132,7 @@ class Replica(Member):
             _torch.broadcast_buffers_early(wrapper)
 
     def after_forward(self, output: object) -> None:
+        self._in_forward = False
         if not torch.is_grad_enabled():
             return
         if self.in_no_sync:
@@ -145,10 +152,11 @@ class Replica(Member):
 
     def make_up_for_forward(self) -> None:
         """A rank that skipped the forward must still match the collectives in it."""
-        if self.forwarded or (wrapper := self.wrapper()) is None:
+        if self.forwarded or self._in_forward or (wrapper := self.wrapper()) is None:
             self.prepare()
         else:
             self.before_forward(wrapper)
+            self._in_forward = False
             _torch.run_empty_forward(wrapper)
 
     def prepare(self) -> None:
@@ -204,7 +212,7 @@ class Replica(Member):
 
     def arm(self) -> None:
         self.prepare()
-        self.armed = self.forwarded = True
+        self.armed, self.forwarded, self.passed_over = True, True, False
 
     def shadow_peers(self) -> None:
         """Take part with no gradients. This rank's own are stale, and must come through unchanged."""

@@ -101,17 +101,19 @@ class Round:
             if reduction.model.hook is not None:
                 reduction.wait()
         for member, census in present:
+            reduction = self._reductions[member]
+            record = partial(member.monitor.record, census.given > 0, reduction.given_here, census.trainable > 0)
+            self.afterwards.append(record)
             if not census.given.any():
                 continue
-            reduction = self._reductions[member]
             try:
                 reduction.complete(census, size - joined if member.divides_by_active_ranks else size)
             except BaseException as error:
                 self._give_up(error)
                 raise
             self.contributed.add(member)
-            record = partial(member.monitor.record, census.given > 0, reduction.given_here, census.trainable > 0)
-            self.afterwards.append(record)
+        for member in self._members:
+            member.passed_over = True
         for member, census in present:
             still_armed = member.armed and not census.facts[ModelFact.WANTED]  # Its own backward may be yet to come.
             member.settle()

@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from torch import nn
 
 from gradpatch import _torch
@@ -35,7 +36,9 @@ class Solo:
 
     def _watch(self, module: nn.Module, options: Options) -> None:
         named = list(module.named_parameters())
-        self.monitor = Monitor(module, named, options)
+        distributed = dist.is_available() and dist.is_initialized()  # Only rank 0 warns.
+        rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        self.monitor = Monitor(module, named, options, rank=rank, world_size=world_size)
         self._identities = _identities(module)
         self._last_given = np.zeros(len(named), bool)
         self._checked_task = _torch.NO_TASK
