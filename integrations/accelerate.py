@@ -1,0 +1,114 @@
+"""`GradPatchPlugin().attach(accelerator)`, for Hugging Face Accelerate."""
+
+import atexit
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine, refuse_unwrapped
+from gradpatch.adapting.dropping import AcceleratorBackward, replicas_in
+from gradpatch.adapting.overrides import override
+from gradpatch.api import unpatch
+from gradpatch.errors import GradPatchError
+
+try:
+    from accelerate import Accelerator
+except ImportError as error:
+    raise missing_framework("accelerate") from error
+
+_ENGINES = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
+_CURE = "Pass it to accelerator.prepare while it has trainable parameters, and never with evaluation_mode=True."
+
+
+class GradPatchPlugin(Adapter):
+    """Patches every model that an accelerator prepares, and lets `accelerator.backward` take None."""
+
+    def attach(self, accelerator: Accelerator) -> "GradPatchPlugin":
+        """Call it on every rank, best before `prepare`. It replaces an earlier plugin, and returns this one."""
+        if not isinstance(accelerator, Accelerator):
+            raise GradPatchError(f"attach takes an accelerate.Accelerator, not {type(accelerator).__name__}.")
+        if engine := _ENGINES.get(accelerator.distributed_type):
+            refuse_engine(engine, "Configure Accelerate for plain multi-GPU training")
+        earlier = getattr(accelerator, "_gradpatch_plugin", None)
+        prepared = [*earlier._models, *earlier._unwrapped] if earlier else list(accelerator._models)
+        if prepared and not earlier and getattr(accelerator.state.dynamo_plugin, "use_regional_compilation", False):
+            raise GradPatchError("Regional compilation hides the models that are prepared. Attach before prepare.")
+        if earlier:
+            earlier._undo.close()
+        elif getattr(self, "_attached", False):
+            raise GradPatchError("This plugin serves another accelerator. Make one GradPatchPlugin for each.")
+        self._models: list[nn.Module] = []
+        self._unwrapped: list[nn.Module] = []
+        self._last_step: int | None = None
+        accelerator._gradpatch_plugin, self._attached = self, True
+        for model in prepared:
+            self._adopt(model, accelerator.num_processes, may_be_unwrapped=True)
+        AcceleratorBackward(accelerator, self._models, self._undo)
+        override(accelerator, "backward", partial(self._backward, accelerator), self._undo)
+        override(accelerator, "prepare_model", partial(self._prepare_model, accelerator), self._undo)
+        override(accelerator, "free_memory", self._free_memory, self._undo)
+        override(accelerator, "log", partial(self._log, accelerator), self._undo)
+        override(accelerator, "end_training", partial(self._end_training, accelerator), self._undo)
+        self._undo.callback(atexit.unregister, self._ledger.print_summary)
+        if accelerator.is_main_process:  # Many scripts never call end_training.
+            atexit.register(self._ledger.print_summary)
+        return self
+
+    def _prepare_model(
+        self,
+        accelerator: Accelerator,
+        prepare_model: Callable[..., nn.Module],
+        model: nn.Module,
+        device_placement: bool | None = None,
+        evaluation_mode: bool = False,
+    ) -> nn.Module:
+        prepared = prepare_model(model, device_placement=device_placement, evaluation_mode=evaluation_mode)
+        frozen = not any(parameter.requires_grad for parameter in prepared.parameters())
+        if prepared not in self._models:
+            self._adopt(prepared, accelerator.num_processes, may_be_unwrapped=evaluation_mode or frozen)
+        return prepared
+
+    def _adopt(self, model: nn.Module, ranks: int, may_be_unwrapped: bool) -> None:
+        self._patch(model)
+        if ranks > 1 and may_be_unwrapped and not replicas_in(model):
+            unpatch(model)
+            self._unwrapped.append(model)
+        else:
+            self._follow(model, ranks, _CURE)
+            self._models.append(model)
+
+    def _backward(self, accelerator: Accelerator, backward: Callable[..., None], loss: Any, **kwargs: Any) -> None:
+        """A model that was left unwrapped, such as a teacher, does no harm until an optimizer trains it."""
+        backward(loss, **kwargs)
+        for model in self._unwrapped:
+            if learning := {id(parameter) for parameter in model.parameters() if parameter.grad is not None}:
+                groups = (group for optimizer in accelerator._optimizers for group in optimizer.param_groups)
+                if any(id(p) in learning for group in groups for p in group["params"]) and not replicas_in(model):
+                    refuse_unwrapped(model, accelerator.num_processes, _CURE)
+
+    def _free_memory(self, free_memory: Callable[..., Any], *objects: Any) -> Any:
+        self._models.clear()
+        self._unwrapped.clear()
+        return free_memory(*objects)
+
+    def _log(
+        self,
+        accelerator: Accelerator,
+        log: Callable[..., None],
+        values: dict[str, Any],
+        step: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._last_step = step
+        coverage = self._ledger.metrics() if accelerator.is_main_process and accelerator.trackers else {}
+        log({**coverage, **values}, step, *args, **kwargs)
+
+    def _end_training(self, accelerator: Accelerator, end_training: Callable[[], None]) -> None:
+        atexit.unregister(self._ledger.print_summary)
+        if accelerator.is_main_process and self._ledger:
+            accelerator.log({}, self._last_step)
+            self._ledger.print_summary()
+        end_training()

@@ -1,0 +1,124 @@
+"""`Trainer(callbacks=[GradPatchCallback()])`, for `lightning.pytorch` and `pytorch_lightning`."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+import gradpatch
+from gradpatch import registry
+from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine
+from gradpatch.adapting.dropping import has_gradients, join_if_unreached
+from gradpatch.adapting.handover import Handover
+from gradpatch.adapting.overrides import override
+
+_ENGINES = {"FSDP": "FSDP", "DeepSpeed": "DeepSpeed", "ModelParallel": "ModelParallelStrategy (FSDP2)"}
+
+
+def _callback_classes() -> list[type]:
+    """Each Trainer accepts only its own package's Callback, so ours inherits from every one that is installed."""
+    classes, failure = [], None
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            classes.append(importlib.import_module(package).Callback)
+        except ImportError as error:
+            failure = failure or error
+    if not classes:
+        raise missing_framework("lightning") from failure
+    return list(dict.fromkeys(classes))
+
+
+class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
+    """Patches the model for the length of each `fit`, and lets `training_step` return None on any rank."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._handover = Handover()
+
+    def report(self) -> gradpatch.Report:
+        """Gradient coverage of the current or last `fit`, also when that ran in spawned processes."""
+        return self._handover.receive() or super().report()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for mark, engine in _ENGINES.items():
+            if stage == "fit" and any(mark in kind.__name__ for kind in type(trainer.strategy).__mro__):
+                refuse_engine(engine, 'Use strategy="ddp"')
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        strategy, precision = trainer.strategy, trainer.precision_plugin
+        self._start_ledger()
+        self._handover.clear()
+        if not registry.patches_in(pl_module):
+            self._undo.callback(gradpatch.unpatch, pl_module)
+        self._undo.callback(self._ledger.close)
+        self._patch(strategy.model)
+        self._follow(strategy.model, trainer.world_size, 'Use strategy="ddp".')
+        override(strategy, "backward", partial(_backward_from_zero_if_none, pl_module), self._undo)
+        override(precision, "backward", partial(_backward_or_join, pl_module), self._undo)
+        if trainer.world_size > 1 and pl_module.automatic_optimization:
+            override(strategy, "training_step", partial(_zero_loss_if_none, pl_module), self._undo)
+        if getattr(precision, "scaler", None) is not None and pl_module.automatic_optimization:
+            override(precision, "optimizer_step", _skip_scaler_if_empty, self._undo)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if batch is None and outputs is None and trainer.world_size > 1:
+            raise gradpatch.GradPatchError(
+                "The dataloader gave None, so Lightning skipped this rank's step while the others may be waiting for "
+                "it. Give a placeholder such as an empty dict instead, and return None for it from training_step."
+            )
+        if trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate():
+            self._log(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.log_every_n_steps:
+            self._log(trainer)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            self._ledger.print_summary()
+        if trainer.local_rank == 0:
+            self._handover.send(self._ledger.report())
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._undo.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        with suppress(gradpatch.GradPatchError):  # A broken backward can forbid unpatching. The cause matters more.
+            self._undo.close()
+
+    def _log(self, trainer: Any) -> None:
+        if metrics := self._ledger.metrics():
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def _zero_loss_if_none(module: Any, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    output = training_step(*args, **kwargs)
+    if isinstance(output, Mapping) and "loss" in output and output["loss"] is None:
+        return {**output, "loss": torch.zeros((), device=module.device)}
+    return torch.zeros((), device=module.device) if output is None else output
+
+
+def _backward_from_zero_if_none(module: Any, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+    return backward(torch.zeros((), device=module.device) if loss is None else loss, *args, **kwargs)
+
+
+def _backward_or_join(module: Any, backward: Callable[..., None], loss: Any, *args: Any, **kwargs: Any) -> None:
+    if loss.requires_grad:
+        backward(loss, *args, **kwargs)
+    join_if_unreached(module)
+
+
+def _skip_scaler_if_empty(step: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+    """GradScaler fails in a step without any gradient. Lightning leaves it out if the closure returns None."""
+
+    def loss_if_any_gradient() -> Any:
+        loss = closure()
+        return loss if has_gradients(optimizer) else None
+
+    return step(optimizer, closure=loss_if_any_gradient, **kwargs)

@@ -1,0 +1,79 @@
+"""`Trainer(callbacks=[GradPatchCallback()])`, for Hugging Face transformers."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine
+from gradpatch.adapting.dropping import AcceleratorBackward
+from gradpatch.adapting.overrides import override
+from gradpatch.errors import GradPatchError, GradPatchWarning
+
+try:
+    import accelerate  # noqa: F401  The Trainer cannot do without it.
+    from transformers import Trainer, TrainerCallback
+except ImportError as error:
+    raise missing_framework("transformers") from error
+
+_UNWRAPPED = (
+    "The Trainer leaves a model unwrapped once evaluate() or predict() has prepared it, so call train() first; "
+    "eval_on_start=True evaluates before training."
+)
+
+
+class GradPatchCallback(Adapter, TrainerCallback):
+    """Patches the Trainer's model, and lets a batch give a loss that reaches no trainable parameter."""
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        _refuse_engines(args, _calling_trainer())
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._undo.close()  # No event marks a training that ended in an exception.
+        trainer = _calling_trainer()
+        _refuse_engines(args, trainer)
+        if trainer is None:
+            raise GradPatchError("GradPatchCallback needs a transformers.Trainer. Elsewhere, use gradpatch.patch.")
+        self._start_ledger()
+        self._patch(trainer.model_wrapped)
+        self._follow(trainer.model_wrapped, args.world_size, _UNWRAPPED)
+        if self.options.average == "contributors" and _averages_tokens(trainer):
+            warnings.warn(
+                "average='contributors' corrects twice here: average_tokens_across_devices=True already weights each "
+                "rank's loss by its share of the labels, so a gradient that only some ranks give comes out too large. "
+                "Use average='world', or set average_tokens_across_devices=False.",
+                GradPatchWarning,
+                stacklevel=2,
+            )
+        AcceleratorBackward(trainer.accelerator, [trainer.model_wrapped], self._undo)
+        override(trainer, "log", self._log, self._undo)  # The loggers get on_log before a user's callback does.
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._undo.close()
+        if state.is_world_process_zero:
+            self._ledger.print_summary()
+
+    def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._ledger.metrics())
+        log(logs, *args, **kwargs)
+
+
+def _calling_trainer() -> Any:
+    """Callbacks are given neither the wrapper nor the accelerator, but the Trainer that has both is their caller."""
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def _refuse_engines(args: Any, trainer: Any) -> None:
+    if args.fsdp or getattr(trainer, "is_fsdp_enabled", False):
+        refuse_engine("FSDP", "Remove fsdp from the training arguments and from Accelerate's configuration")
+    if args.deepspeed or getattr(trainer, "is_deepspeed_enabled", False):
+        refuse_engine("DeepSpeed", "Remove deepspeed from the training arguments and from Accelerate's configuration")
+
+
+def _averages_tokens(trainer: Any) -> bool:
+    counts_tokens = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+    return bool(trainer.args.world_size > 1 and trainer.args.average_tokens_across_devices and counts_tokens)

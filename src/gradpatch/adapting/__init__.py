@@ -1,0 +1,1 @@
+"""What the framework adapters share. Nothing here imports a framework."""

@@ -1,0 +1,85 @@
+"""The base of the adapters: their options, their report and their refusals."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from torch import nn
+
+from gradpatch import api
+from gradpatch.adapting.dropping import replicas_in
+from gradpatch.adapting.ledger import Ledger
+from gradpatch.coverage.report import Report
+from gradpatch.errors import GradPatchError
+from gradpatch.options import Average, OnMissing, Options, as_globs
+
+
+class Adapter:
+    def __init__(
+        self,
+        *,
+        average: Average = Options.average,
+        overlap: bool = Options.overlap,
+        on_missing: OnMissing = Options.on_missing,
+        patience: int = Options.patience,
+        expect_missing: Sequence[str] | str = Options.expect_missing,
+    ) -> None:
+        """The options are those of `gradpatch.patch`, spelled out for tools that read signatures.
+
+        Args:
+            average: divide a summed gradient by all ranks ("world") or by those that gave one ("contributors").
+            overlap: whether buckets may leave while backward runs.
+            on_missing: what to do about a parameter that no rank gives a gradient.
+            patience: how many synchronisations in a row it must go without one first.
+            expect_missing: globs of parameter names that may go without.
+        """
+        self.options = Options(average, overlap, on_missing, patience, as_globs(expect_missing))
+        self._ledger = Ledger()
+        self._undo = ExitStack()
+
+    def report(self) -> Report:
+        """Gradient coverage so far, or of the training that has ended. It does not communicate."""
+        if not self._ledger:
+            raise GradPatchError(f"This {type(self).__name__} has patched no model yet. Ask once training has begun.")
+        return self._ledger.report()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a spawned process gets, starts afresh."""
+        return {**vars(self), "_ledger": None, "_undo": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _ledger=Ledger(), _undo=ExitStack())
+
+    def _start_ledger(self) -> None:
+        self._ledger = Ledger()
+
+    def _patch(self, model: nn.Module) -> None:
+        api.patch(model, **asdict(self.options))
+
+    def _follow(self, model: nn.Module, ranks: int, cure: str) -> None:
+        """Count a patched model's coverage, unless it lacks the wrapper that it needs."""
+        if ranks > 1 and not replicas_in(model):
+            refuse_unwrapped(model, ranks, cure)
+        self._ledger.add(model)
+
+
+def refuse_unwrapped(model: nn.Module, ranks: int, cure: str) -> NoReturn:
+    raise GradPatchError(
+        f"There are {ranks} ranks, but no DistributedDataParallel (DDP) wraps this {type(model).__name__}, "
+        f"so nothing would synchronise its gradients. {cure}"
+    )
+
+
+def refuse_engine(name: str, cure: str) -> NoReturn:
+    raise GradPatchError(
+        f"gradpatch serves DDP only, and cannot serve {name}, which reduces gradients itself. "
+        f"{cure}, or leave gradpatch out."
+    )
+
+
+def missing_framework(extra: str) -> ImportError:
+    return ImportError(
+        f"gradpatch.integrations.{extra} needs the extra gradpatch[{extra}]. "
+        f'Install it from a checkout of gradpatch with: pip install ".[{extra}]"'
+    )

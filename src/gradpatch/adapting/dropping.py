@@ -1,0 +1,119 @@
+"""Let a rank go without a loss where the framework, and not the user, calls backward."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from gradpatch import api, registry
+from gradpatch.adapting.overrides import override
+from gradpatch.errors import GradPatchError
+from gradpatch.sync.replica import Replica
+
+
+def replicas_in(model: nn.Module) -> list[Replica]:
+    """Found through the patch, since Accelerate can cut the wrapper out of a compiled model's attributes."""
+    found = (patch.replica() for patch in registry.patches_in(model))
+    return [replica for replica in found if replica is not None and replica.wrapper() is not None]
+
+
+def has_gradients(optimizer: Optimizer) -> bool:
+    return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])
+
+
+def join_if_unreached(model: nn.Module) -> None:
+    """After a backward that was to synchronise the model and never reached it, take part with no gradients."""
+    if any(replica.armed for replica in replicas_in(model)):
+        api.backward(model, None)
+
+
+class AcceleratorBackward:
+    """Makes `accelerator.backward` take None or a constant, for Accelerate and for the Trainer built on it."""
+
+    def __init__(self, accelerator: Any, models: Sequence[nn.Module], undo: ExitStack) -> None:
+        self._accelerator, self._models, self._undo = accelerator, models, undo
+        self._guarded_optimizers: set[int] = set()
+        self._forwards_at_last_backward: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
+        override(accelerator, "backward", self._backward, undo)
+
+    def _backward(self, backward: Callable[..., None], loss: Any, **kwargs: Any) -> None:
+        if not (loss is None or isinstance(loss, (Tensor, int, float))):
+            raise GradPatchError(f"accelerator.backward takes a loss tensor or None, not {type(loss).__name__}.")
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            armed = [replica for replica in self._replicas() if replica.armed]
+            hollow = not _may_reach_parameters(loss)
+            backward(loss, **kwargs)
+            if hollow and all(replica.armed for replica in armed):
+                self._drop_batch()
+            elif len(self._models) == 1:  # Of several, one may rightly wait for a later backward.
+                join_if_unreached(self._models[0])
+        else:
+            self._drop_batch()
+        self._forwards_at_last_backward.update((replica, replica.forwards) for replica in self._replicas())
+        if self._accelerator.scaler is not None:
+            self._prepare_scaler()
+
+    def _replicas(self) -> list[Replica]:
+        return list(dict.fromkeys(replica for model in self._models for replica in replicas_in(model)))
+
+    def _drop_batch(self) -> None:
+        """Take part in the other ranks' backward, without knowing which models it reaches.
+
+        A rank that ran any forward is taken to have run the same ones as the others. One that ran none makes up for all.
+        """
+        replicas = self._replicas()
+        armed = [replica for replica in replicas if replica.armed]
+        forwarded = [r for r in replicas if r.forwarded and r.forwards != self._forwards_at_last_backward.get(r, 0)]
+        has_buffers = any(wrapper.will_sync_module_buffers() for wrapper in _wrappers_of(replicas))
+        if armed and not forwarded and len(replicas) > 1 and has_buffers:
+            raise GradPatchError(
+                "accelerator.backward got no loss, and this rank has run no forward since the last backward. With "
+                "several models that have buffers, gradpatch cannot tell which forwards the other ranks are in. Run "
+                "the same forwards on every rank, or name the models: gradpatch.backward(models, None)."
+            )
+        if wrappers := _wrappers_of(armed or forwarded or replicas):
+            api.backward(wrappers, None)
+
+    def _prepare_scaler(self) -> None:
+        """GradScaler fails if it has never scaled anything, and in a step without any gradient."""
+        self._accelerator.scaler.scale(torch.zeros((), device=self._accelerator.device))
+        for optimizer in self._accelerator._optimizers:
+            if id(optimizer) not in self._guarded_optimizers:
+                self._guarded_optimizers.add(id(optimizer))
+                override(optimizer, "step", self._step_unless_empty(optimizer), self._undo)
+
+    def _step_unless_empty(self, optimizer: Optimizer) -> Callable[..., Any]:
+        def step_unless_empty(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if has_gradients(optimizer) or not self._accelerator.sync_gradients:
+                return step(*args, **kwargs)
+            scaler = self._accelerator.scaler
+            return scaler.update(scaler.get_scale())  # Ends the scaler's step, which clipping may have begun.
+
+        return step_unless_empty
+
+
+def _wrappers_of(replicas: list[Replica]) -> list[DistributedDataParallel]:
+    return [wrapper for replica in replicas if (wrapper := replica.wrapper()) is not None]
+
+
+def _may_reach_parameters(loss: Tensor) -> bool:
+    """False for a stand-in such as `torch.zeros((), requires_grad=True) / 2`. A real loss ends the walk early."""
+    seen = set()
+    nodes: deque[Any] = deque([get_gradient_edge(loss).node])
+    while nodes:
+        if (node := nodes.popleft()) is None or node in seen:
+            continue
+        seen.add(node)
+        # A custom function, such as a reentrant checkpoint, can hide parameters.
+        if isinstance(node, BackwardCFunction) or isinstance(getattr(node, "variable", None), nn.Parameter):
+            return True
+        nodes.extend(following for following, _ in node.next_functions)
+    return False

@@ -1,0 +1,26 @@
+"""Wrap a method of one framework object, where the framework has no hook for the purpose."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
+from typing import Any
+
+
+def override(owner: object, name: str, around: Callable[..., Any], undo: ExitStack) -> None:
+    """Until `undo` is closed, `owner.name(...)` calls `around(the_former_method, ...)`. The class stays as it is."""
+    former, was_own = getattr(owner, name), name in vars(owner)
+
+    @functools.wraps(getattr(former, "__func__", former))
+    def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return around(former, *args, **kwargs)
+
+    def restore() -> None:
+        if was_own:
+            setattr(owner, name, former)
+        else:
+            vars(owner).pop(name, None)
+
+    # Bound, because torch's schedulers unbind an optimizer's step, and pickle saves a bound method by its name.
+    setattr(owner, name, MethodType(method, owner))
+    undo.callback(restore)

@@ -1,0 +1,1 @@
+"""`gradpatch run`: patch the DDP models of a script that knows nothing of gradpatch."""

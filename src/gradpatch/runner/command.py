@@ -1,0 +1,89 @@
+"""The arguments of `gradpatch run`."""
+
+import argparse
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import get_args
+
+from gradpatch.errors import GradPatchError
+from gradpatch.options import Average, OnMissing, Options
+from gradpatch.runner import program, session
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.epilog = "On several ranks: torchrun --nproc-per-node 2 -m gradpatch run train.py"
+    parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument(
+        "--average",
+        choices=get_args(Average),
+        default=Options.average,
+        help="divide a summed gradient by all ranks, or by those that gave one (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--overlap",
+        action=argparse.BooleanOptionalAction,
+        default=Options.overlap,
+        help="whether buckets may leave while backward runs, as they do by default",
+    )
+    parser.add_argument(
+        "--on-missing",
+        choices=get_args(OnMissing),
+        default=Options.on_missing,
+        help="what to do about a parameter that no rank gives a gradient (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--patience",
+        type=int,
+        metavar="N",
+        default=Options.patience,
+        help="how many synchronisations in a row it must go without one first (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--expect-missing",
+        action="append",
+        metavar="GLOB",
+        default=[],
+        help="names of parameters that may go without; can be repeated",
+    )
+    parser.add_argument("--report", metavar="FILE", help="write the coverage report to FILE when the script ends")
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
+
+
+def prepare(arguments: argparse.Namespace) -> Callable[[], None]:
+    """Check everything that can be checked, and return the function that runs the script."""
+    options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
+    argv = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not argv:
+        raise GradPatchError("Name a script, as in `gradpatch run train.py`, or a module after -m.")
+    report = None if arguments.report is None else _writable(arguments.report, script=argv[0])
+    running = session.start(options, report)  # Finding a module already runs its package's code.
+    run_program = program.module(argv) if arguments.module else program.script(argv)
+
+    def run_script() -> None:
+        succeeded = False
+        try:
+            run_program()
+            succeeded = True
+        except SystemExit as ending:
+            succeeded = not ending.code
+            raise
+        finally:
+            running.end(succeeded)
+
+    return run_script
+
+
+def _writable(file: str, script: str) -> str:
+    """Fail before training and not after it. The path is made absolute, since the script may change directory."""
+    path = Path(file).absolute()
+    if os.path.isdir(path):
+        raise GradPatchError(f"--report {file!r} is a directory. Name a file.")
+    if os.path.exists(path) and os.path.exists(script) and path.samefile(script):
+        raise GradPatchError(f"--report {file!r} would overwrite the script. Name another file.")
+    folder = next(parent for parent in path.parents if os.path.exists(parent))
+    if not os.path.exists(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise GradPatchError(f"--report {file!r} cannot be written: {str(folder)!r} is not a writable directory.")
+    return str(path)
