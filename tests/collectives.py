@@ -5,15 +5,17 @@ import torch.distributed as dist
 
 def make_blocking():
     """NCCL runs a group's collectives one at a time, and a full queue blocks the host too."""
-    all_reduce = dist.all_reduce
 
-    def blocking_all_reduce(*args, **kwargs):
-        work = all_reduce(*args, **kwargs)
-        if work is not None:
-            work.wait()
-        return work
+    def blocking(collective):
+        def call(*args, **kwargs):
+            work = collective(*args, **kwargs)
+            if work is not None:
+                work.wait()
+            return work
 
-    dist.all_reduce = blocking_all_reduce
+        return call
+
+    dist.all_reduce, dist.broadcast = blocking(dist.all_reduce), blocking(dist.broadcast)
 
 
 def record_collectives():
@@ -32,5 +34,6 @@ def record_collectives():
         setattr(dist, name, record)
 
     recording("all_reduce", 0)
+    recording("broadcast", 0)
     recording("all_gather", 1)
     return log

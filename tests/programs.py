@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import gradpatch
+from gradpatch.sync import plan
 from reference import AVERAGES, WIDTH, Layers, Training, size_of
 
 
@@ -41,6 +42,7 @@ class Program:
     ddp_flag: str | None
     comm_hook: bool
     overlap: bool
+    broadcast_bytes: int  # These models are tiny, so the size that is worth a broadcast is drawn too.
 
     def training(self, group=None):
         torch.manual_seed(self.seed)
@@ -65,6 +67,7 @@ class Program:
         return module
 
     def _wrap(self, module, options, group):
+        plan._LEAST_BROADCAST_BYTES = self.broadcast_bytes
         flags = {self.ddp_flag: True} if self.ddp_flag else {}
         model = DistributedDataParallel(module, process_group=group, bucket_cap_mb=self.bucket_cap_mb, **flags)
         if self.comm_hook:
@@ -138,4 +141,5 @@ programs = st.builds(
     ddp_flag=st.sampled_from([None, "find_unused_parameters", "static_graph", "gradient_as_bucket_view"]),
     comm_hook=st.sampled_from([False, False, True]),
     overlap=st.sampled_from([True, True, True, False]),
+    broadcast_bytes=st.sampled_from([1, 400, 1 << 20]),
 )

@@ -21,6 +21,7 @@ TRAININGS = {
             "different_layers_in_different_orders",
             "sparse_on_one_rank_and_dense_on_another",
             "mixed_dtypes",
+            "large_heads_that_one_rank_alone_uses",
             "shared_layer_delivers_ever_more_often",
             "dropped_batches",
             "collective_in_backward",

@@ -191,6 +191,16 @@ def empty_parameter(turn):
     turn.backward(turn.loss("ta") + turn.module.nothing.sum())
 
 
+def large_heads():
+    return {name: nn.Linear(WIDTH, 33_000) for name in ["x", "y", "z"]}
+
+
+@loop(others=large_heads, ranks=3, steps=4)
+def large_heads_that_one_rank_alone_uses(turn):
+    for _ in range(1 + turn.step % 2):
+        turn.backward(turn.loss("t" + turn.random.choice("xyz")))
+
+
 # Checkpointing
 
 

@@ -49,6 +49,12 @@ def test_buckets_hold_one_kind_in_order_of_arrival():
     assert plan.groups == [(5,), (3, 2), (4, 1), (0,)]
 
 
+def test_only_a_large_load_from_one_rank_is_broadcast():
+    plan = Plan(["a"] * 5, [1 << 19] * 5, first_cap=1 << 30, cap=1 << 30)
+    tail = plan.split_tail(np.array([1, 1, 1, 1, 0], bool), senders=np.array([2, 0, -1, 2, 0]))
+    assert tail == [((0, 3), 2), ((1, 2), None)]
+
+
 @pytest.mark.parametrize(
     ("votes", "unanimous"), [([3, 3, None], True), ([0, 0], True), ([1, 2], False), ([0, 8], False)]
 )

@@ -70,9 +70,9 @@ def require_known_torch(wrapper: DistributedDataParallel | None = None, construc
 NO_TASK = -1
 
 
-def current_task() -> int:
-    """The id of the running backward, or NO_TASK. A reentrant checkpoint's inner backward has its own."""
-    return torch._C._current_graph_task_id()
+# The id of the running backward, or NO_TASK. A reentrant checkpoint's inner backward has its own.
+# Bound directly, since every parameter's hook calls it.
+current_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: NO_TASK)
 
 
 def current_node() -> Any:
@@ -98,6 +98,13 @@ def accumulates_everywhere() -> bool:
 def never_compiled(function: Function) -> Function:
     """Like `torch.compiler.disable`, but it leaves the slow import of dynamo until the first call."""
     return cast(Function, torch._disable_dynamo(function))
+
+
+def skip_when_compiling(function: Callable[..., Any]) -> None:
+    """Cheaper than `never_compiled`, as it adds no wrapper, but it does not cover what `function` calls."""
+    from torch._dynamo.decorators import skip
+
+    skip(function)
 
 
 def compiled_autograd_is_on() -> bool:

@@ -10,6 +10,9 @@ from gradpatch import _torch
 from gradpatch.sync.inventory import Layout
 from gradpatch.sync.plan import Group
 
+# On a CPU, a gradient this large is worth a call of its own that copies and scales it in one pass.
+_LARGE_ELEMENTS = 1 << 15
+
 
 class Bucket:
     """Its slots have the parameters' strides, so a reduced slot can serve as `.grad` without a copy."""
@@ -18,26 +21,33 @@ class Bucket:
     slots: list[Tensor]
 
     def __init__(self, group: Group, layouts: Sequence[Layout]) -> None:
+        on_cpu = layouts[group[0]].device.type == "cpu"
+        large = [index for index in group if on_cpu and layouts[index].numel >= _LARGE_ELEMENTS]
+        small = [index for index in group if not on_cpu or layouts[index].numel < _LARGE_ELEMENTS]
         self.group = group
-        self.indices = np.array(group)
-        self._layouts = [layouts[index] for index in group]
+        self.members = small + large  # In the order of their slots.
+        self.indices = np.array(self.members)
+        self._layouts = [layouts[index] for index in self.members]
+        self._small_slots, self._small_elements = len(small), sum(layouts[index].numel for index in small)
         self._own_users: int | None = None
 
     def pack(self, gradients: Sequence[Tensor | None], scale: float) -> None:
         """Fill the slots with the scaled gradients, and with zeros where there is none."""
-        self._claim_buffer()
+        self.claim_buffer()
         targets, sources = [], []
-        for slot, gradient in zip(self.slots, gradients):
+        for place, (slot, gradient) in enumerate(zip(self.slots, gradients)):
             if gradient is None:
                 slot.zero_()
-            else:
+            elif place < self._small_slots or scale == 1:
                 targets.append(slot)
                 sources.append(gradient)
+            else:
+                torch.mul(gradient, scale, out=slot)
         _torch.copy_all(targets, sources)
-        if scale != 1:
-            self.buffer.mul_(scale)
+        if targets and scale != 1:
+            self.buffer[: self._small_elements].mul_(scale)
 
-    def _claim_buffer(self) -> None:
+    def claim_buffer(self) -> None:
         """Reuse the last buffer, unless it is still some gradient's memory."""
         if self._own_users is not None and _torch.storage_users(self.buffer) == self._own_users:
             return

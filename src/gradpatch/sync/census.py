@@ -1,4 +1,4 @@
-"""The one small all-reduce behind every shared decision. Each figure in it is a count of ranks."""
+"""The one small all-reduce behind every shared decision. Its figures are sums over the ranks."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -10,6 +10,7 @@ Counts = NDArray[np.uint16]
 _LANES = 4  # Four 16-bit counts travel in one int64, which every backend can sum.
 _MODEL_FACTS = 8
 _BALLOT = 16
+_MOST_RANKS_TO_NAME = 255  # A sum of more could overflow its 16 bits.
 _BITS = np.arange(_BALLOT)
 
 
@@ -54,11 +55,21 @@ class ModelCensus:
         self.facts = counts[:_MODEL_FACTS]
         self.steps, self.learning_rates = map(Ballot, counts[_MODEL_FACTS : self._HEADER].reshape(2, -1))
         # For each parameter: it got a gradient; its bucket left without all of it; it is dense; it requires grad.
-        self.given, self.late, self.dense, self.trainable = counts[self._HEADER :].reshape(4, -1)
+        self.given, self.late, self.dense, self.trainable, self._senders = counts[self._HEADER :].reshape(5, -1)
 
     @classmethod
     def length(cls, parameters: int) -> int:
-        return cls._HEADER + 4 * parameters
+        return cls._HEADER + 5 * parameters
+
+    def declare_offers(self, dense: NDArray[np.bool_], sparse: NDArray[np.bool_], rank: int, size: int) -> None:
+        self.dense[:] = dense
+        if size <= _MOST_RANKS_TO_NAME:  # Where one rank alone has an offer, the sum of their numbers names it.
+            self._senders[:] = dense * rank + sparse * size
+
+    def sole_senders(self, size: int) -> NDArray[np.intp]:
+        """For each parameter, the only rank that has anything to send, or -1."""
+        alone = (self.dense == 1) & (self._senders < size) & (size <= _MOST_RANKS_TO_NAME)
+        return np.where(alone, self._senders.astype(np.intp), -1)
 
     @property
     def is_due(self) -> bool:
@@ -70,7 +81,7 @@ class Census:
 
     def __init__(self, model_sizes: Sequence[int]) -> None:
         lengths = [ModelCensus.length(size) for size in model_sizes]
-        counts = np.zeros(_LANES + sum(lengths), np.uint16)
+        counts = np.zeros(_LANES * (2 + sum(lengths) // _LANES), np.uint16)
         self.words = counts.view(np.int64)
         self.facts = counts[:_LANES]
         self.models = []

@@ -51,11 +51,11 @@ class SyncedModel:
         self.watcher.on_arrival = progress.arrived
         return progress
 
-    def tail_buckets(self, members: Mask) -> list[Bucket]:
+    def tail_buckets(self, members: Mask, senders: NDArray[np.intp]) -> list[tuple[Bucket, int | None]]:
         """Buckets for this step alone. The last step's are kept, for a model that is never overlapped."""
-        groups = self.plan.split(np.flatnonzero(members).tolist())
-        self._tail = {group: self._tail.get(group) or Bucket(group, self.inventory.layouts) for group in groups}
-        return list(self._tail.values())
+        tail = self.plan.split_tail(members, senders) if members.any() else []
+        self._tail = {group: self._tail.get(group) or Bucket(group, self.inventory.layouts) for group, _ in tail}
+        return [(self._tail[group], sender) for group, sender in tail]
 
     def adapt_plan(self, used: Mask, channel: Channel) -> None:
         if (members := self.plan.review(used)) is not None:

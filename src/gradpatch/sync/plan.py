@@ -13,6 +13,7 @@ _REVIEW_EVERY = 16
 _WINDOW, _ENTER_RATE, _LEAVE_RATE = 256, 0.92, 0.65
 # A new phase of training shows sooner, as a run of steps that chance cannot explain.
 _PHASE, _PHASE_BUSY, _PHASE_IDLE = 32, 0.85, 0.25
+_LEAST_BROADCAST_BYTES = 1 << 20  # Below this, one more collective costs more than it saves.
 
 
 class Plan:
@@ -23,6 +24,7 @@ class Plan:
         self.members: Mask = np.zeros(len(sizes), bool)
         self.syncs = 0
         self._kinds, self._sizes, self._first_cap, self._cap = kinds, sizes, first_cap, cap
+        self._size_array = np.array(sizes, float)
         self._history = np.zeros((_WINDOW, len(sizes)), bool)
 
     def review(self, used: Mask) -> Mask | None:
@@ -35,7 +37,7 @@ class Plan:
         rate = self._history[:seen].sum(axis=0, dtype=np.uint16) / seen
         lately = self._history[(self.syncs - 1 - np.arange(min(seen, _PHASE))) % _WINDOW].mean(axis=0)
         enters = ((rate >= _ENTER_RATE) & (lately >= _PHASE_BUSY)) | (lately == 1)
-        stays = ((rate >= _LEAVE_RATE) & (lately > _PHASE_IDLE)) | (lately >= _PHASE_BUSY)
+        stays = ((rate >= _LEAVE_RATE) & (lately > _PHASE_IDLE) & (seen > _PHASE)) | (lately >= _PHASE_BUSY)
         members: Mask = np.where(self.members, stays, enters)
         return None if np.array_equal(members, self.members) else members
 
@@ -49,6 +51,17 @@ class Plan:
         in_order = indices[np.argsort(arrival[indices], kind="stable")].tolist()
         self.groups = self.groups + self.split(in_order, small_start=not self.groups)
         self.members = self.members | newcomers
+
+    def split_tail(self, members: Mask, senders: NDArray[np.intp]) -> list[tuple[Group, int | None]]:
+        """Each group comes with the one rank that has all of it, or with None."""
+        sole = members & (senders >= 0)
+        loads = np.bincount(senders[sole], self._size_array[sole])
+        tail: list[tuple[Group, int | None]] = []
+        for sender in np.flatnonzero(loads >= _LEAST_BROADCAST_BYTES).tolist():
+            own = sole & (senders == sender)
+            members = members & ~own
+            tail += [(group, sender) for group in self.split(np.flatnonzero(own).tolist())]
+        return tail + [(group, None) for group in self.split(np.flatnonzero(members).tolist())]
 
     def split(self, indices: Iterable[int], small_start: bool = False) -> list[Group]:
         """Cut a sequence into buckets of one dtype and device, ordered by their last member."""

@@ -23,14 +23,17 @@ class Habits:
         # The engine cannot foretell what a reentrant checkpoint will deliver, or how often.
         self.hidden_deliveries = np.zeros(count, np.int64)
         self.arrival: NDArray[np.int64] = np.full(count, -1, np.int64)
+        self.last_arrivals: list[int] = []
         self.streams: set[Any] = set()
         self.stream_unknown: set[int] = set()
         self.forget_streams()
+        _torch.skip_when_compiling(Progress.arrived)
 
     def forget_streams(self) -> None:
         """A node keeps the stream that it was made on, so each needs one look."""
         self.stream_unknown = {index for index, device in enumerate(self.devices) if device.type != "cpu"}
 
+    @_torch.never_compiled
     def note_stream(self, index: int) -> None:
         device = self.devices[index]
         self.stream_unknown.discard(index)
@@ -52,7 +55,7 @@ class Progress:
         self._watcher, self._habits, self._groups, self._bucket_of = watcher, habits, groups, bucket_of
         self._task = _torch.current_task()
         self._announced = _torch.will_execute(watcher.nodes)
-        due = habits.hidden_deliveries + self._announced
+        due = habits.hidden_deliveries + np.frombuffer(bytes(self._announced), np.uint8)
         self._due: list[int] = due.tolist()
         # The last entry stands for the tail, whose bucket number is -1.
         waiting = np.bincount(np.array(bucket_of)[due > 0] % (len(groups) + 1), minlength=len(groups) + 1)
@@ -89,7 +92,8 @@ class Progress:
 
     def teach_habits(self) -> None:
         habits = self._habits
-        if self._arrivals:
+        if self._arrivals and self._arrivals != habits.last_arrivals:
+            habits.last_arrivals = self._arrivals
             habits.arrival[self._arrivals] = np.arange(len(self._arrivals)) * (_ORDER_SCALE // len(self._arrivals))
         if self._hidden:
             deliveries = np.bincount(self._hidden, minlength=len(self._due))

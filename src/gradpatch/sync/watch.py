@@ -37,14 +37,15 @@ class Watcher:
         self._addresses: list[int] = []
         self._handles: dict[int, Any] = {}
         self.close = weakref.finalize(self, _remove_hooks, self._handles)
+        _torch.skip_when_compiling(_delivered)
         self.rehook_all()
 
     def any_moved(self) -> bool:
         """A cast there and back gives a parameter a new node, and as a rule new memory, which is cheaper to see."""
-        return list(map(_address, self.parameters)) != self._addresses
+        return _addresses(self.parameters) != self._addresses
 
     def rehook_all(self) -> list[int]:
-        self._addresses = list(map(_address, self.parameters))
+        self._addresses = _addresses(self.parameters)
         return self.rehook(range(len(self.parameters)))
 
     def rehook(self, indices: Iterable[int]) -> list[int]:
@@ -90,7 +91,6 @@ class Watcher:
             self.on_task()
 
 
-@_torch.never_compiled
 def _delivered(reference: "weakref.ref[Watcher]", index: int, _: Any, gradients: tuple[Tensor | None, ...]) -> None:
     watcher = reference()
     if watcher is None:
@@ -138,11 +138,11 @@ def _accumulator(parameter: Tensor) -> Any:
     return None
 
 
-def _address(parameter: Tensor) -> int:
+def _addresses(parameters: list[Tensor]) -> list[int]:
     try:
-        return parameter.data_ptr()
+        return list(map(Tensor.data_ptr, parameters))
     except (RuntimeError, ValueError):  # Lazy, sparse and wrapper tensors have none.
-        return 0
+        return [p.data_ptr() if type(p) is torch.nn.Parameter and p.layout == torch.strided else 0 for p in parameters]
 
 
 def _remove_hooks(handles: dict[int, Any]) -> None:
