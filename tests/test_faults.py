@@ -145,6 +145,20 @@ def test_the_others_say_what_they_were_waiting_for(fate, buffers):
     on_ranks(work, group_timeout=2, may_die=[0], seconds=20)
 
 
+def test_destroying_the_group_right_after_training():
+    """On torch 2.4 this could deadlock on the GIL, about one time in five."""
+
+    def work(rank):
+        model, _ = patched_layers()
+        for _ in range(3):
+            loss_of(model, "ta", rank).backward()
+        del model
+        dist.destroy_process_group()
+        return dist.is_initialized()
+
+    assert [on_ranks(work, seconds=20) for _ in range(8)] == [[False, False]] * 8
+
+
 def test_a_collective_that_appears_late_and_is_mispaired_is_named():
     def work(rank):
         model, optimizer = patched_layers(ddp=SMALL_BUCKETS)

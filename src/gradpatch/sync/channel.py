@@ -6,6 +6,7 @@ import json
 import os
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,10 @@ from gradpatch.errors import GradPatchError
 # gloo connects every pair of ranks and reduces round a ring, so beyond this size DDP's own group is the faster way.
 _MOST_GLOO_RANKS = 64
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=20)
+
+# A gloo thread that drops the last reference to a collective needs the GIL. On torch 2.4 the group's destructor
+# holds the GIL while it joins that thread. So the latest collectives are kept here, where they outlive any group.
+latest_on_cpu: "deque[Any]" = deque(maxlen=6)
 
 
 class Channel:
@@ -95,7 +100,8 @@ class Channel:
             if self.is_separate:
                 options = dist.distributed_c10d.AllgatherOptions()
                 options.timeout = self.timeout
-                self._twin.allgather([everyone], [mine], options).wait()
+                latest_on_cpu.append(work := self._twin.allgather([everyone], [mine], options))
+                work.wait()
             else:
                 dist.all_gather(everyone, mine, self._group())
         return [json.loads(bytes(theirs.tolist())) for theirs in everyone]
@@ -103,7 +109,8 @@ class Channel:
     def _start(self, tensor: Tensor, op: Any) -> Any:
         options = dist.AllreduceOptions()
         options.reduceOp, options.timeout = op, self.timeout
-        return self._twin.allreduce([tensor], options)
+        latest_on_cpu.append(work := self._twin.allreduce([tensor], options))
+        return work
 
     def _connect(self, group: dist.ProcessGroup) -> Any:
         what = "the other ranks to call gradpatch.patch"

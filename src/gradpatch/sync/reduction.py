@@ -17,7 +17,7 @@ from torch import Tensor
 from gradpatch import _torch
 from gradpatch.sync.bucket import Bucket
 from gradpatch.sync.census import ModelCensus
-from gradpatch.sync.channel import Channel
+from gradpatch.sync.channel import Channel, latest_on_cpu
 from gradpatch.sync.model import SyncedModel
 from gradpatch.sync.plan import Mask
 from gradpatch.sync.sparse import sum_sparse
@@ -118,7 +118,7 @@ class Reduction:
             factors[bucket.indices] = 1
             with self._channel.waiting_for("a bucket of gradients to leave"):
                 work = dist.broadcast(bucket.buffer, dist.get_global_rank(self._group, sender), self._group, True)
-            self._in_flight.append((bucket, work.wait))
+            self._track(bucket, work.wait)
         return [bucket for bucket, _ in tail]
 
     def _complete_through_hook(self, dense: Mask, missing: Mask, trainable: Mask) -> None:
@@ -157,7 +157,12 @@ class Reduction:
                     wait = dist.all_reduce(bucket.buffer, group=self._group, async_op=True).wait
             else:
                 wait = hook.send(bucket, number, last, [self.model.parameters[index] for index in bucket.members])
+        self._track(bucket, wait)
+
+    def _track(self, bucket: Bucket, wait: Callable[[], Any]) -> None:
         self._in_flight.append((bucket, wait))
+        if bucket.buffer.is_cpu:
+            latest_on_cpu.append(wait)
 
     def _hand_back(self, bucket: Bucket, valid: Mask, factors: Factors) -> None:
         parameters, members, slots = self.model.parameters, bucket.members, bucket.slots

@@ -15,6 +15,7 @@ from gradpatch.nesting import leaves_in
 from gradpatch.options import Options
 from gradpatch.sync import coordinator
 from gradpatch.sync.census import RankFact
+from gradpatch.sync.channel import latest_on_cpu
 from gradpatch.sync.comm_hook import CommHook
 from gradpatch.sync.inventory import Inventory, fingerprint
 from gradpatch.sync.member import Member, Seat, roster_of, rosters
@@ -119,6 +120,7 @@ class Replica(Member):
     def before_forward(self, wrapper: DistributedDataParallel) -> None:
         self.serve(wrapper)
         coordinator.require_not_interrupted()
+        latest_on_cpu.clear()
         self.forwards += 1
         self.forwarded = self._in_forward = True
         self.dormant, self.shadowed_gradients = False, None

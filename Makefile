@@ -1,0 +1,49 @@
+# Every target sets up what it needs. `make test TORCH=2.4.1` runs the core's tests on another torch.
+PYTHON ?= python3
+PINNED_TORCH := 2.13.0
+TORCH ?= $(PINNED_TORCH)
+
+ifeq ($(TORCH),$(PINNED_TORCH))
+VENV := .venv
+TEST_NEEDS := $(VENV)/.full
+else
+VENV := .venv-$(TORCH)
+TEST_NEEDS := $(VENV)/.core
+TEST_SCOPE := --ignore tests/integrations
+endif
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal
+
+.PHONY: demo test test-strict lint bench clean
+
+demo: $(VENV)/.core
+	@$(BIN)/python examples/demo.py
+
+test: $(TEST_NEEDS)
+	$(PYTEST) $(TEST_SCOPE) $(ARGS)
+
+# The distributed tests again, as NCCL would run them: each collective blocks, and the census has no group of its own.
+test-strict: $(VENV)/.core
+	GRADPATCH_CENSUS=group $(PYTEST) --blocking-collectives --ignore tests/integrations $(ARGS)
+
+lint: $(VENV)/.full
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.full
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+	$(BIN)/python benchmarks/scale.py
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info
+
+$(VENV)/.core: pyproject.toml requirements/core.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==$(TORCH) --requirement requirements/core.txt --editable .
+	touch $@
+
+$(VENV)/.full: $(VENV)/.core requirements/full.txt
+	$(PIP) torch==$(TORCH) --requirement requirements/core.txt --requirement requirements/full.txt
+	touch $@
