@@ -14,7 +14,7 @@ from gradpatch.api import unpatch
 from gradpatch.errors import GradPatchError
 
 try:
-    from accelerate import Accelerator
+    from accelerate import Accelerator  # type: ignore[import-untyped]
 except ImportError as error:
     raise missing_framework("accelerate") from error
 

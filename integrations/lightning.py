@@ -43,25 +43,29 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
         return self._handover.receive() or super().report()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        for mark, engine in _ENGINES.items():
-            if stage == "fit" and any(mark in kind.__name__ for kind in type(trainer.strategy).__mro__):
-                refuse_engine(engine, 'Use strategy="ddp"')
-
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """Patch ahead of the wrapper, since the Tuner trains before this callback's `on_fit_start`."""
+        if stage != "fit":
+            return
         strategy, precision = trainer.strategy, trainer.precision_plugin
+        for mark, engine in _ENGINES.items():
+            if any(mark in kind.__name__ for kind in type(strategy).__mro__):
+                refuse_engine(engine, 'Use strategy="ddp"')
         self._start_ledger()
         self._handover.clear()
         if not registry.patches_in(pl_module):
             self._undo.callback(gradpatch.unpatch, pl_module)
         self._undo.callback(self._ledger.close)
-        self._patch(strategy.model)
-        self._follow(strategy.model, trainer.world_size, 'Use strategy="ddp".')
+        self._patch(pl_module)
         override(strategy, "backward", partial(_backward_from_zero_if_none, pl_module), self._undo)
         override(precision, "backward", partial(_backward_or_join, pl_module), self._undo)
-        if trainer.world_size > 1 and pl_module.automatic_optimization:
+        if trainer.world_size > 1:
             override(strategy, "training_step", partial(_zero_loss_if_none, pl_module), self._undo)
-        if getattr(precision, "scaler", None) is not None and pl_module.automatic_optimization:
+        if getattr(precision, "scaler", None) is not None:
             override(precision, "optimizer_step", _skip_scaler_if_empty, self._undo)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._patch(trainer.strategy.model)  # By now `configure_model` has built its layers.
+        self._follow(trainer.strategy.model, trainer.world_size, 'Use strategy="ddp".')
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if batch is None and outputs is None and trainer.world_size > 1:
@@ -99,6 +103,8 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
 
 def _zero_loss_if_none(module: Any, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     output = training_step(*args, **kwargs)
+    if not module.automatic_optimization:
+        return output
     if isinstance(output, Mapping) and "loss" in output and output["loss"] is None:
         return {**output, "loss": torch.zeros((), device=module.device)}
     return torch.zeros((), device=module.device) if output is None else output

@@ -11,7 +11,7 @@ from gradpatch.adapting.overrides import override
 from gradpatch.errors import GradPatchError, GradPatchWarning
 
 try:
-    import accelerate  # noqa: F401  The Trainer cannot do without it.
+    import accelerate  # type: ignore[import-untyped]  # noqa: F401  The Trainer cannot do without it.
     from transformers import Trainer, TrainerCallback
 except ImportError as error:
     raise missing_framework("transformers") from error

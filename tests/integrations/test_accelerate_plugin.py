@@ -259,6 +259,7 @@ def test_one_device_keeps_its_gradients():
         accelerator, net, stock = Accelerator(cpu=True), Branching(), Branching()
         plugin = GradPatchPlugin(average="contributors").attach(accelerator)
         result = train(accelerator, *accelerator.prepare(net, sgd(net.parameters())))
+        assert type(pickle.loads(pickle.dumps(accelerator))) is Accelerator
         optimizer = sgd(stock.parameters())
         for index in (1, 2, 3, 6):
             stock(*batch_of(0, index)).backward()

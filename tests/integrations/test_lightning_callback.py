@@ -18,6 +18,7 @@ from lightning.pytorch.callbacks import BackboneFinetuning
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from lightning.pytorch.tuner import Tuner
 from one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
 
 import gradpatch
@@ -209,6 +210,18 @@ def test_a_second_fit_and_then_stock_ddp_again():
     for _ in range(3):
         expected = trained(4, dropped=DROPPED, model=net)
     assert_exact(on_ranks(work), expected)
+
+
+def test_the_tuner_and_a_compiled_module(tmp_path):
+    def work(rank):
+        options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "use_distributed_sampler": False, **QUIET}
+        trainer = lightning.Trainer(callbacks=[GradPatchCallback()], default_root_dir=tmp_path, max_epochs=1, **options)
+        found = Tuner(trainer).lr_find(Module(), batches(range(8)), max_lr=1e-3, num_training=4, update_attr=False)
+        assert len(found.results["lr"]) >= 3
+        fit(compiled := torch.compile(Module(DROPPED), backend="eager"))
+        return weights(compiled)
+
+    assert_exact(on_ranks(work), trained(8, dropped=DROPPED))
 
 
 def test_resuming_from_a_checkpoint_that_knows_nothing_of_gradpatch(tmp_path):

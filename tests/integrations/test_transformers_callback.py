@@ -126,6 +126,14 @@ def test_a_custom_loss_that_is_constant_on_some_ranks(tmp_path):
     assert_exact(on_ranks(work), trained(8, accumulate=2, dropped=dropped))
 
 
+def test_compilation(tmp_path):
+    def work(rank):
+        options = {"torch_compile": True, "torch_compile_backend": "eager", "gradient_accumulation_steps": 2}
+        return train(trainer_for(Net(), tmp_path, [GradPatchCallback(average="contributors")], **options))
+
+    assert_exact(on_ranks(work), trained(4, average="contributors", accumulate=2))
+
+
 def test_resuming_and_a_second_train(tmp_path):
     def work(rank):
         first = trainer_for(Net(), tmp_path, [], save_strategy="steps", save_steps=2)

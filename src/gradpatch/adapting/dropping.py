@@ -67,7 +67,7 @@ class AcceleratorBackward:
     def _drop_batch(self) -> None:
         """Take part in the other ranks' backward, without knowing which models it reaches.
 
-        A rank that ran any forward is taken to have run the same ones as the others. One that ran none makes up for all.
+        A rank that ran any forward is taken to have run the same ones as the others. With none, it makes up for all.
         """
         replicas = self._replicas()
         armed = [replica for replica in replicas if replica.armed]

@@ -22,5 +22,6 @@ def override(owner: object, name: str, around: Callable[..., Any], undo: ExitSta
             vars(owner).pop(name, None)
 
     # Bound, because torch's schedulers unbind an optimizer's step, and pickle saves a bound method by its name.
+    method.__name__ = name
     setattr(owner, name, MethodType(method, owner))
     undo.callback(restore)
