@@ -1,4 +1,4 @@
-"""The body of the CUDA tests, started by torchrun: `cuda_worker.py BACKEND DEVICE`. DEVICE may be cpu, as a rehearsal."""
+"""The body of the CUDA tests, started by torchrun as `cuda_worker.py BACKEND DEVICE`. DEVICE may be cpu."""
 
 import copy
 import datetime

@@ -118,6 +118,7 @@ def test_same_object_keys_and_gradients_as_stock_ddp():
         model = DistributedDataParallel(copy.deepcopy(stock.module))
         assert gradpatch.patch(model) is model
         assert list(model.state_dict()) == list(stock.state_dict())
+        assert model._get_ddp_logging_data()["world_size"] == 2
         for step in range(3):
             for one in (stock, model):
                 one.zero_grad()

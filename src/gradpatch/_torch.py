@@ -7,7 +7,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
@@ -293,6 +293,11 @@ def _parked_classes() -> tuple[type, type]:
 
     class ParkedLogger(dist.Logger):
         client: ReducerClient
+        earlier: Any
+
+        def _get_ddp_logging_data(self) -> Any:
+            now = super()._get_ddp_logging_data()  # type: ignore[misc]
+            return SimpleNamespace(strs_map={**self.earlier.strs_map, **now.strs_map}, ints_map=self.earlier.ints_map)
 
         def _set_comm_hook_name(self, comm_hook: str) -> None:
             super()._set_comm_hook_name(comm_hook)
@@ -316,6 +321,7 @@ def park_reducer(wrapper: Any, client: ReducerClient) -> None:
         reducer = reducer_class([placeholder], [[0]], [1], wrapper.process_group)
     logger = logger_class(reducer)
     reducer.client = logger.client = client
+    logger.earlier = wrapper.logger._get_ddp_logging_data()
     if reducer_client(wrapper) is None:
         wrapper.reducer._remove_autograd_hooks()
     wrapper.reducer, wrapper.logger = reducer, logger

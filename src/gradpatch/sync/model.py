@@ -81,7 +81,7 @@ class SyncedModel:
         return complete_order(arrival)
 
     def _build_buckets(self) -> None:
-        kept = {bucket.group: bucket for bucket in self.buckets}
+        kept, self._tail = {bucket.group: bucket for bucket in self.buckets}, {}
         self.buckets = [kept.get(group) or Bucket(group, self.inventory.layouts) for group in self.plan.groups]
         self._bucket_of = [-1] * len(self.parameters)
         for number, group in enumerate(self.plan.groups):
