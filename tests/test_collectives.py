@@ -91,6 +91,24 @@ def test_a_bad_census_setting(monkeypatch):
     on_ranks(work, 1)
 
 
+def test_a_collective_on_another_group_keeps_its_place_among_the_buckets():
+    def work(rank):
+        model, _ = patched_layers(ddp={"bucket_cap_mb": 1e-4})
+        experts, log = dist.new_group(), record_collectives()
+
+        def route(m, x):
+            x = m.a(m.t(x)) if rank else m.t(x)
+            x.register_hook(lambda _: dist.all_reduce(torch.ones(1), group=experts))
+            return m.b(x)
+
+        for _ in range(3):
+            model(route, torch.ones(5)).sum().backward()
+        return log
+
+    first, second = on_ranks(work)
+    assert first == second
+
+
 def test_hooks_on_different_streams_hold_the_buckets():
     def work(rank):
         model, _ = patched_layers(ddp={"bucket_cap_mb": 1e-4})

@@ -1,5 +1,7 @@
 """Exceptions, lost ranks, and loops that would drift."""
 
+import datetime
+import gc
 import os
 import signal
 import time
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradpatch
 from gradpatch import GradPatchError, GradPatchWarning
+from gradpatch.sync import channel
 from ranks import assert_replicas_equal, on_ranks
 from reference import SMALL_BUCKETS, WIDTH, Layers, gradients_of, loss_of, mean_gradients, patched_layers, size_of
 from test_gradients import ReduceInBackward
@@ -145,6 +148,17 @@ def test_the_others_say_what_they_were_waiting_for(fate, buffers):
     on_ranks(work, group_timeout=2, may_die=[0], seconds=20)
 
 
+def test_a_slow_rank_has_the_groups_timeout_and_not_that_for_connecting(monkeypatch):
+    monkeypatch.setattr(channel, "_CONNECT_TIMEOUT", datetime.timedelta(seconds=1))
+
+    def work(rank):
+        model, optimizer = patched_layers()
+        time.sleep(1.5 * rank)
+        train(model, optimizer, rank, steps=1)
+
+    on_ranks(work)
+
+
 def test_destroying_the_group_right_after_training():
     """On torch 2.4 this could deadlock on the GIL, about one time in five."""
 
@@ -207,12 +221,15 @@ def test_gradients_from_past_the_wrapper(closure):
     on_ranks(work)
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize("reduced", [False, True])
-def test_gradients_put_in_place_by_hand(reduced):
+def test_gradients_put_in_place_by_hand(reduced, wrapped):
     def work(rank):
         model, optimizer = patched_layers("t")
         for _ in range(2):
-            gradients = torch.autograd.grad(loss_of(model, "t", rank), list(model.parameters()))
+            gradients = torch.autograd.grad(
+                loss_of(model if wrapped else model.module, "t", rank), [*model.parameters()]
+            )
             for parameter, gradient in zip(model.parameters(), gradients):
                 parameter.grad = gradient.contiguous()
                 if reduced:
@@ -278,6 +295,20 @@ def test_ranks_that_step_differently(difference):
             loss_of(model, "ta", rank).backward()
 
     on_ranks(work)
+
+
+def test_differences_between_optimizers_that_move_no_replica():
+    def work(rank):
+        model, optimizer = patched_layers()
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))], "lr": 0.1 + rank})
+        train(model, optimizer, rank)
+        kept = optimizer if rank else None
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        gc.collect()
+        train(model, optimizer, rank)
+        return kept is None
+
+    assert on_ranks(work) == [True, False]
 
 
 def replace_layer(module):

@@ -128,6 +128,39 @@ def backward_to_chosen_inputs(turn):
     turn.backward(turn.loss("tab"), inputs=list(getattr(turn.module, turn.random.choice("tab")).parameters()))
 
 
+class FusedLinear(torch.autograd.Function):
+    """Adds the weight's gradient to `.grad` by itself, as fused kernels do."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x, ctx.weight = x, weight
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.weight.grad is None:
+            ctx.weight.grad = torch.zeros_like(ctx.weight)
+        ctx.weight.grad.addmm_(gradient.T, ctx.x)
+        return gradient @ ctx.weight, None
+
+
+@loop(set_to_none=False, ddp=SMALL_BUCKETS)
+def gradient_written_by_a_fused_kernel(turn):
+    def route(m, x):
+        return FusedLinear.apply(m.t(x), m.a[0].weight) if turn.chance(0.8) else m.t(x)
+
+    for _ in range(2):
+        turn.backward(size_of(turn.model(route, turn.batch())))
+
+
+@loop(ddp=SMALL_BUCKETS)
+def gradients_set_by_hand(turn):
+    parameters = list(getattr(turn.module, turn.random.choice("ab")).parameters())
+    for parameter, gradient in zip(parameters, torch.autograd.grad(turn.loss("ab"), parameters)):
+        parameter.grad = gradient.contiguous()
+    turn.backward(None, explicit=True)
+
+
 # Kinds of parameter
 
 
@@ -184,6 +217,13 @@ def channels_last(turn):
         return m.conv(m.t(x).expand(2, 4, 3, WIDTH).transpose(1, 2)) if turn.chance(0.7) else m.t(x)
 
     turn.backward(size_of(turn.model(route, turn.batch())))
+
+
+@loop(others=lambda: {"conv": nn.Conv2d(3, 4, 2)}, ranks=3)
+def channels_last_in_mid_run(turn):
+    if turn.step == 3:
+        turn.module.to(memory_format=torch.channels_last)
+    channels_last(turn)
 
 
 @loop(others=lambda: {"nothing": nn.Parameter(torch.ones(0, 3))})

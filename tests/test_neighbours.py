@@ -66,6 +66,8 @@ def test_join(by_initial, passes):
 def test_join_with_a_rank_that_has_no_data_and_one_that_drops_batches():
     def work(rank):
         model = DistributedDataParallel(gradpatch.patch(Layers("t a"), average="contributors"))
+        with torch.no_grad():
+            loss_of(model, "ta", 0)
         with model.join():
             for step in range(4 if rank else 0):
                 model.zero_grad()
@@ -73,6 +75,20 @@ def test_join_with_a_rank_that_has_no_data_and_one_that_drops_batches():
                 assert_close(gradients_of(model.module), mean_gradients(model.module, [("ta", step)]))
 
     on_ranks(work, 3)
+
+
+def test_under_join_a_skipped_step_is_not_accumulation():
+    def work(rank):
+        model, optimizer = patched_layers()
+        with model.join():
+            for step in range(2 + 3 * rank):
+                optimizer.zero_grad(set_to_none=False)
+                loss_of(model, "ta", rank).backward()
+                if step != 3:
+                    optimizer.step()
+        assert_replicas_equal(model)
+
+    on_ranks(work)
 
 
 @pytest.mark.parametrize("fault", ["accumulating without no_sync", "a second one"])

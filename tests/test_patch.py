@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -228,16 +229,45 @@ def test_buffers_are_still_broadcast_once_at_each_forward():
     on_ranks(work)
 
 
+def test_one_rank_may_evaluate_where_stock_ddp_would_not_broadcast():
+    def work(rank):
+        model = gradpatch.patch(DistributedDataParallel(Layers("t", norm=nn.BatchNorm1d(WIDTH))))
+        loss = loss_of(model, "t", rank)
+        with torch.no_grad():
+            loss_of(model, "t", rank)
+        loss.backward()
+        if rank == 0:
+            with torch.no_grad():
+                loss_of(model, "t", rank)
+        loss_of(model, "t", rank).backward()
+        assert_close(gradients_of(model.module), mean_gradients(model.module, [("t", 0), ("t", 1)], divisor=1))
+
+    on_ranks(work, group_timeout=10)
+
+
+def test_another_thread_may_evaluate_during_backward():
+    def work(rank):
+        model, _ = patched_layers()
+        evaluate, seen = torch.no_grad()(lambda: loss_of(model, "ta", rank)), []
+        with ThreadPoolExecutor(1) as pool:
+            model.module.t[0].bias.register_hook(lambda _: seen.append(pool.submit(evaluate).result()))
+            loss = loss_of(model, "ta", rank)
+            loss.backward()
+        assert seen == [loss]
+
+    on_ranks(work)
+
+
 def test_copies_are_plain_and_the_original_is_freed():
     def work(rank):
-        model, optimizer = patched_layers("t a")
+        model, optimizer = patched_layers("t a", ddp={"find_unused_parameters": True})
         loss_of(model, "t", rank).backward()
         optimizer.step()
         saved = io.BytesIO()
         torch.save(model.module, saved)
         assert b"gradpatch" not in saved.getvalue()
         twin = copy.deepcopy(model)
-        assert type(twin.reducer) is dist.Reducer
+        assert type(twin.reducer) is dist.Reducer and twin.find_unused_parameters is True
         loss_of(twin, "ta", rank).backward()
         assert_close(gradients_of(twin.module), mean_gradients(model.module, [("ta", 0), ("ta", 1)]))
         gc.disable()  # Stock DDP frees a GPU's memory as soon as it is dropped, and so must a patched one.

@@ -106,6 +106,23 @@ def test_sub_groups_leave_new_group_working():
     assert on_ranks(work, 3) == [3, 3, 3]
 
 
+@pytest.mark.parametrize("own_group", [False, True])
+def test_one_rank_runs_a_wrapper_that_no_backward_reaches(own_group):
+    def work(rank):
+        torch.manual_seed(0)
+        models = wrap_each(pair(), {}, (None, dist.new_group() if own_group else None))
+        optimizer = torch.optim.SGD(models.parameters(), lr=0.1)
+        for step in range(4):
+            optimizer.zero_grad()
+            if (rank, step) == (0, 2):
+                loss_of(models[1], "t", step)
+            loss_of(models[0], "ta", rank).backward()
+            optimizer.step()
+        assert_replicas_equal(models)
+
+    on_ranks(work, group_timeout=10)
+
+
 def test_a_model_freed_on_one_rank_first():
     def work(rank):
         (old, _), (model, optimizer) = patched_layers(), patched_layers()

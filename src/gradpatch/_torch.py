@@ -1,12 +1,13 @@
 """Every use of private torch API, each with its reason. `require_known_torch` checks that they all exist."""
 
+import contextlib
 import datetime
 import functools
 import inspect
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType, SimpleNamespace
 from typing import Any, Protocol, TypeVar, cast
 
@@ -38,6 +39,7 @@ _NEEDED_FOR_DDP = (
     "distributed.Reducer._remove_autograd_hooks",
     "distributed.Reducer.prepare_for_backward",
     "distributed.distributed_c10d._get_process_group_store",
+    "distributed.distributed_c10d._world.pg_map",
     "nn.parallel.DistributedDataParallel._build_params_for_reducer",
     "nn.parallel.DistributedDataParallel._check_sync_bufs_pre_fwd",
     "nn.parallel.DistributedDataParallel._ddp_init_helper",
@@ -126,6 +128,9 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 def storage_users(tensor: Tensor) -> int:
     """Grows with each tensor that shares this one's memory, so it tells whether a user still holds a gradient."""
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # It grows with each change in place.
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -230,14 +235,20 @@ def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
 
 
-def collective_counter(group: dist.ProcessGroup, device: torch.device) -> Callable[[], int] | None:
-    """A function that says how many collectives the group has started, if its backend counts them."""
-    try:
-        counter = _backend(group, device)._get_sequence_number_for_group
-        counter()
-    except (AttributeError, RuntimeError):
-        return None
-    return cast(Callable[[], int], counter)
+def collective_counters(groups: Iterable[dist.ProcessGroup], device: torch.device) -> list[Callable[[], int]]:
+    """For each group whose backend counts them, a function that says how many collectives it has started."""
+    counters = []
+    for group in groups:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            counter = _backend(group, device)._get_sequence_number_for_group
+            counter()
+            counters.append(counter)
+    return counters
+
+
+def live_groups() -> list[dist.ProcessGroup]:
+    """Every process group of this process that has not been destroyed."""
+    return list(dist.distributed_c10d._world.pg_map)
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> datetime.timedelta:
@@ -406,6 +417,5 @@ def broadcast_buffers_early(wrapper: Any) -> None:
 
 def run_empty_forward(wrapper: Any) -> None:
     """The collectives and bookkeeping of DDP's forward, without the module."""
-    with torch.enable_grad():
-        wrapper._pre_forward(None)
-        wrapper._post_forward(None)
+    wrapper._pre_forward(None)
+    wrapper._post_forward(None)

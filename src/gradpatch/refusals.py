@@ -88,7 +88,7 @@ def refuse_graph_capture(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise _refusal(
             "the capture of a synchronised backward in a CUDA graph",
-            "Capture the inner module alone, with make_graphed_callables.",
+            "Capture the inner module alone, with make_graphed_callables, before wrapping it.",
         )
 
 

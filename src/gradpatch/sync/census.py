@@ -16,7 +16,7 @@ _BITS = np.arange(_BALLOT)
 
 class RankFact(IntEnum):
     FAILED = 0  # Its backward ended in an exception.
-    SAW_COLLECTIVE = 1  # The model's own backward used DDP's group.
+    SAW_COLLECTIVE = 1  # The model's own backward made a collective.
     STEPPING = 2  # It came from optimizer.step(), without a backward.
     JOINED = 3  # It has run out of data under join().
 
@@ -28,6 +28,7 @@ class ModelFact(IntEnum):
     PARTIAL = 3  # Its gradients hold part of a local backward that failed.
     ACCUMULATING = 4  # Its gradients hold the result of an earlier synchronisation.
     OWED = 5  # It is armed and has gradients from no_sync(), so it is due even if this backward misses it.
+    SKIPS_BROADCAST = 6  # Its next forward would not broadcast the buffers.
 
 
 class Ballot:

@@ -22,6 +22,7 @@ from gradpatch.errors import GradPatchError
 # gloo connects every pair of ranks and reduces round a ring, so beyond this size DDP's own group is the faster way.
 _MOST_GLOO_RANKS = 64
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=20)
+_PATIENCE = 0.95  # Of the group's timeout, so that our error comes before NCCL's watchdog ends the process.
 
 # A gloo thread that drops the last reference to a collective needs the GIL. On torch 2.4 the group's destructor
 # holds the GIL while it joins that thread. So the latest collectives are kept here, where they outlive any group.
@@ -59,7 +60,8 @@ class Channel:
                 f"Rank {self.rank} was waiting for {what}, and that failed (the group's timeout is "
                 f"{self.timeout.total_seconds():g} s). Another rank has died, stalled or taken a different path: "
                 "look at its log, then restart from a checkpoint. A rank that has no loss must call "
-                f"gradpatch.backward(model, None). The backend said: {error}"
+                "gradpatch.backward(model, None), which makes up for one skipped forward and no more. "
+                f"The backend said: {error}"
             )
             raise GradPatchError(self.failure) from error
 
@@ -98,9 +100,7 @@ class Channel:
         everyone = [torch.empty_like(mine) for _ in range(self.size)]
         with self.waiting_for(what):
             if self.is_separate:
-                options = dist.distributed_c10d.AllgatherOptions()
-                options.timeout = self.timeout
-                latest_on_cpu.append(work := self._twin.allgather([everyone], [mine], options))
+                latest_on_cpu.append(work := self._twin.allgather([everyone], [mine]))
                 work.wait()
             else:
                 dist.all_gather(everyone, mine, self._group())
@@ -108,7 +108,7 @@ class Channel:
 
     def _start(self, tensor: Tensor, op: Any) -> Any:
         options = dist.AllreduceOptions()
-        options.reduceOp, options.timeout = op, self.timeout
+        options.reduceOp = op
         latest_on_cpu.append(work := self._twin.allreduce([tensor], options))
         return work
 
@@ -124,10 +124,13 @@ class Channel:
         if votes[0]:
             return None
         try:
-            twin = _torch.connect_gloo(group, f"gradpatch/{votes[1]}", min(_CONNECT_TIMEOUT, self.timeout / 2))
-            twin.allreduce([torch.zeros(1, device="cpu")]).wait()
+            trial = _torch.connect_gloo(group, f"gradpatch-trial/{votes[1]}", min(_CONNECT_TIMEOUT, self.timeout / 2))
+            latest_on_cpu.append(work := trial.allreduce([torch.zeros(1, device="cpu")]))
+            work.wait()
         except RuntimeError:
-            twin = None
-        failed = np.array([twin is None], np.int64)
+            trial = None
+        failed = np.array([trial is None], np.int64)
         self.reduce(failed, what)
-        return None if failed[0] else twin
+        # An older gloo keeps the timeout that it connected with, whatever a collective asks for. So connect again.
+        with self.waiting_for(what):
+            return None if failed[0] else _torch.connect_gloo(group, f"gradpatch/{votes[1]}", self.timeout * _PATIENCE)

@@ -50,8 +50,6 @@ class Synchronisation:
 
     def finish(self, fact: RankFact | None = None) -> set[Member]:
         """Return the models to which some rank gave a gradient."""
-        if self._hold:
-            self._include_armed_neighbours()
         rounds = [self._rounds[roster] for roster in rosters() if roster in self._rounds]
         self.forget()
         for round_ in rounds:
@@ -73,14 +71,6 @@ class Synchronisation:
     @property
     def has_sent_buckets(self) -> bool:
         return any(round_.overlap.sent for round_ in self._rounds.values())
-
-    def _include_armed_neighbours(self) -> None:
-        """Another rank may have reached a model that has its own group of the same ranks."""
-        active = {roster.ranks for roster in self._rounds}
-        for roster in rosters():
-            for member in roster.members:
-                if member.armed and roster.ranks in active:
-                    self.include(member, wanted=False)
 
 
 _active: "weakref.ref[Synchronisation] | None" = None

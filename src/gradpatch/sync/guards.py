@@ -16,6 +16,8 @@ from gradpatch.sync import coordinator
 from gradpatch.sync.census import RankFact
 from gradpatch.sync.inventory import fingerprint
 from gradpatch.sync.replica import Replica, replicas
+from gradpatch.sync.stamps import is_nonzero
+from gradpatch.sync.watch import NOT_GIVEN
 
 _handles: list[RemovableHandle] = []
 _loans: list[tuple[Optimizer, Replica, list[Tensor | None]]] = []
@@ -62,7 +64,7 @@ def _check_all(optimizer: Optimizer, guarded: list[Replica]) -> None:
     for replica in guarded:
         if replica.shadowed_gradients is not None and isinstance(optimizer, Joinable):
             _lend_shadowed_gradients(optimizer, replica, replica.shadowed_gradients)
-        elif replica.in_no_sync and not replica.armed and replica.model.watcher.pending():
+        elif replica.in_no_sync and not replica.armed:
             replica.steps.excuse()  # Local SGD
         else:
             _check(optimizer, replica)
@@ -76,11 +78,13 @@ def _check(optimizer: Optimizer, replica: Replica) -> None:
     model, stake = replica.model, replica.steps.stake_of(optimizer)
     pending = model.watcher.pending(stake.indices)
     if not replica.local_by_choice:  # zero_grad(set_to_none=False) may have cleared them.
-        pending = [index for index in pending if _is_nonzero(model.parameters[index].grad)]
+        pending = [index for index in pending if is_nonzero(model.parameters[index].grad)]
     names = some_of([model.inventory.names[index] for index in pending])
     had_synchronisation = replica.steps.synchronised_before and not stake.steps
-    if replica.armed and not had_synchronisation:
-        _call_the_roll(replica)
+    if not had_synchronisation:
+        unmarked = stake.indices[model.watcher.marks[stake.indices] == NOT_GIVEN].tolist()
+        if (replica.armed and not replica.passed_over) or model.unseen_gradients(unmarked, written_in_place=False):
+            _call_the_roll(replica)
     if pending and not replica.local_by_choice:
         raise GradPatchError(
             f"The optimizer is about to step on gradients that were never synchronised: {names}. Their backward "
@@ -101,18 +105,20 @@ def _check(optimizer: Optimizer, replica: Replica) -> None:
 
 
 def _call_the_roll(replica: Replica) -> None:
-    """A forward had no backward here. That is harmless if it had none on any rank; the census raises if not."""
+    """There was a forward or there are gradients, but no backward. The census raises if other ranks had one."""
     coordinator.begin([replica], wanted=False).finish(RankFact.STEPPING)
     replica.armed = False
     # Gradients can also be put in place by hand, from `autograd.grad`, or by compiled autograd.
     marks, parameters = replica.model.watcher.marks, replica.model.parameters
-    unseen = [p.grad for p, mark in zip(parameters, marks) if p.grad is not None and not mark]
-    if len(set(replica.roster.channel.gather(fingerprint(unseen), "the other ranks to reach optimizer.step()"))) > 1:
+    unseen = {index: p.grad for index, p in enumerate(parameters) if p.grad is not None and not marks[index]}
+    gradients = list(unseen.values())
+    if len(set(replica.roster.channel.gather(fingerprint(gradients), "the other ranks to reach optimizer.step()"))) > 1:
         raise GradPatchError(
             "The optimizer is about to step on gradients that differ between ranks and were never synchronised: no "
-            "backward delivered them. Use loss.backward(), not torch.autograd.grad or compiled autograd, or "
-            "all-reduce them yourself."
+            "backward delivered them. After setting .grad by hand, call gradpatch.backward(model, None). Switch "
+            "compiled autograd off."
         )
+    replica.model.stamps.stamp(unseen, gradients)
 
 
 def _lend_shadowed_gradients(optimizer: Optimizer, replica: Replica, gradients: list[Tensor | None]) -> None:
@@ -126,7 +132,3 @@ def _after_step(optimizer: Optimizer, *ignored: object) -> None:
     while _loans and _loans[-1][0] is optimizer:
         _, replica, stale = _loans.pop()
         replica.model.swap_gradients(stale)
-
-
-def _is_nonzero(gradient: Tensor | None) -> bool:
-    return gradient is not None and bool((gradient.coalesce().values() if gradient.is_sparse else gradient).any())

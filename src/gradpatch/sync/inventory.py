@@ -39,6 +39,7 @@ class Inventory:
         # Devices go by their place in the model, since each rank has its own.
         self.kinds = [(str(layout.dtype), self.devices.index(layout.device)) for layout in self.layouts]
         self._forms = list(map(_form, self.parameters))
+        self._strides = list(map(_strides, self.parameters))
         self._tables: list[Any] = []
         self._members: list[object] = []
         self._frozen_newcomers: list[Tensor] = []
@@ -72,9 +73,12 @@ class Inventory:
                 f"so it no longer fits its bucket. {_PATCH_AGAIN}"
             )
 
+    def has_same_layouts(self) -> bool:
+        strides = list(map(_strides, self.parameters))
+        return strides == self._strides and list(map(_form, self.parameters)) == self._forms
+
     def is_current(self) -> bool:
-        now = [parameter for _, parameter in self._scan()]
-        return list(map(id, now)) == list(self.index_of) and list(map(_layout, now)) == self.layouts
+        return [id(parameter) for _, parameter in self._scan()] == list(self.index_of) and self.has_same_layouts()
 
     def _read_tables(self) -> list[object]:
         return list(itertools.chain.from_iterable(map(_values, self._tables)))
@@ -99,6 +103,10 @@ def fingerprint(tensors: Sequence[Tensor]) -> str:
         total, size = values.sum(dtype=torch.float64), values.abs().sum(dtype=torch.float64)
         digest.update(f"{total.item():.10e} {size.item():.10e};".encode())
     return digest.hexdigest()
+
+
+def _strides(parameter: Tensor) -> tuple[int, ...]:
+    return parameter.stride() if parameter.layout == torch.strided else ()
 
 
 def _layout(parameter: Tensor) -> Layout:

@@ -4,11 +4,11 @@ import weakref
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
+from torch.nn.parallel import DistributedDataParallel
 
+from gradpatch import _torch
 from gradpatch.coverage.monitor import Monitor
 from gradpatch.errors import GradPatchError
 from gradpatch.options import Options
@@ -20,8 +20,9 @@ from gradpatch.sync.steps import StepLog
 class Member:
     """The state that a synchronisation reads and resets."""
 
-    def __init__(self, model: SyncedModel, group: dist.ProcessGroup, roster: "Roster", monitor: Monitor) -> None:
-        self.model, self.group, self.roster, self.monitor = model, group, roster, monitor
+    def __init__(self, wrapper: DistributedDataParallel, model: SyncedModel, roster: "Roster", monitor: Monitor):
+        self.wrapper, self.group = weakref.ref(wrapper), wrapper.process_group
+        self.model, self.roster, self.monitor = model, roster, monitor
         self.steps = StepLog(model.inventory.index_of)
         self.armed = False  # The next backward that reaches the model is synchronised.
         self.passed_over = False  # It is armed, but a backward has come and gone without reaching it.
@@ -30,12 +31,22 @@ class Member:
         self.divides_by_active_ranks = False  # As join(divide_by_initial_world_size=False) asks.
         self.peers_have_joined = False
         self.futures: list[Any] = []
-        self.siblings: weakref.WeakKeyDictionary[Member, NDArray[np.intp]] = weakref.WeakKeyDictionary()
+        self.siblings: weakref.WeakKeyDictionary[Member, list[tuple[int, int]]] = weakref.WeakKeyDictionary()
         self.synchronisation: object = None  # Keeps an interrupted one alive for as long as the model is.
 
     @property
     def divides_by_all_ranks(self) -> bool:
         return not (self.divides_by_active_ranks or self.model.over_contributors)
+
+    @property
+    def broadcasts_buffers(self) -> bool:
+        """Whether the next forward will. DDP leaves the broadcast out after a forward under no_grad or no_sync."""
+        return (wrapper := self.wrapper()) is None or bool(wrapper.require_forward_param_sync)
+
+    @broadcasts_buffers.setter
+    def broadcasts_buffers(self, value: bool) -> None:
+        if (wrapper := self.wrapper()) is not None:
+            wrapper.require_forward_param_sync = value
 
     def settle(self) -> None:
         """Start afresh after a synchronisation."""
@@ -43,7 +54,8 @@ class Member:
         self.model.watcher.reset()
         self.steps.restart()
         for sibling, shared in self.siblings.items():
-            sibling.model.watcher.marks[shared] = 0
+            sibling.model.watcher.marks[[theirs for _, theirs in shared]] = 0
+            self.model.stamps.share(sibling.model.stamps, shared)
         while self.futures:
             self.futures.pop().wait()
 
@@ -51,8 +63,8 @@ class Member:
         """Two wrappers may share parameters. What one has synchronised is then no longer pending in the other."""
         for one, two in ((self, other), (other, self)):
             theirs = two.model.inventory.index_of
-            if shared := [theirs[key] for key in one.model.inventory.index_of if key in theirs]:
-                one.siblings[two] = np.array(shared, np.intp)
+            if shared := [(mine, theirs[key]) for key, mine in one.model.inventory.index_of.items() if key in theirs]:
+                one.siblings[two] = shared
 
 
 @dataclass
@@ -75,11 +87,14 @@ class Seat:
 
 
 class Roster:
-    """The patched models of one process group, in patch order. It changes only where all ranks meet."""
+    """The patched models of one set of ranks, in patch order. It changes only where all ranks meet.
+
+    Like groups share one, since a backward may reach one group's model on some ranks only.
+    """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.channel = Channel(group, device)
-        self.ranks = frozenset(dist.get_process_group_ranks(group))
+        self.ranks, self.backend = dist.get_process_group_ranks(group), dist.get_backend(group)
         self.seats: list[Seat] = []
 
     @property
@@ -123,11 +138,18 @@ _rosters: "weakref.WeakKeyDictionary[dist.ProcessGroup, Roster]" = weakref.WeakK
 
 
 def roster_of(group: dist.ProcessGroup, device: torch.device) -> Roster:
-    if group not in _rosters:
-        _rosters[group] = Roster(group, device)
-    return _rosters[group]
+    if group in _rosters:
+        return _rosters[group]
+    likeness, live = (dist.get_process_group_ranks(group), dist.get_backend(group)), _torch.live_groups()
+    roster = next((r for other, r in _rosters.items() if other in live and (r.ranks, r.backend) == likeness), None)
+    if roster is None:
+        roster = Roster(group, device)
+    elif _torch.group_timeout(group, device) > roster.channel.timeout:  # No model may get less time than its group's.
+        roster.channel = Channel(group, device)
+    _rosters[group] = roster
+    return roster
 
 
 def rosters() -> list[Roster]:
     """In the order of their first patch, which is the same on all ranks."""
-    return list(_rosters.values())
+    return list(dict.fromkeys(_rosters.values()))

@@ -1,5 +1,7 @@
 """What lasts from one synchronisation of a model to the next."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from gradpatch.sync.comm_hook import CommHook
 from gradpatch.sync.inventory import Inventory
 from gradpatch.sync.plan import Group, Mask, Plan
 from gradpatch.sync.progress import Habits, Progress, complete_order
+from gradpatch.sync.stamps import Stamps
 from gradpatch.sync.watch import Watcher
 
 
@@ -26,6 +29,8 @@ class SyncedModel:
         self.watcher = Watcher(self.parameters)
         self.habits = Habits([layout.device for layout in inventory.layouts])
         self.plan = Plan(inventory.kinds, [lay.numel * lay.dtype.itemsize for lay in inventory.layouts], *caps)
+        self.stamps = Stamps()
+        self.restrided = False  # A memory format was changed after patching, so slots cannot serve as `.grad`.
         self.hook: CommHook | None = None
         self.averages_contributors_by_hook = False
         self.buckets: list[Bucket] = []
@@ -43,8 +48,15 @@ class SyncedModel:
         self.inventory.require_same_parameters()
         if self.watcher.any_moved():
             self.inventory.require_same_forms()
+            self.restrided = not self.inventory.has_same_layouts()
             if self.watcher.rehook_all():
                 self.habits.forget_streams()
+
+    def unseen_gradients(self, indices: Iterable[int], written_in_place: bool) -> list[int]:
+        """Of these parameters, to which no hook saw a gradient delivered, those that have a new one all the same."""
+        gradients = ((index, self.parameters[index].grad) for index in indices)
+        passed, holds_news = self.watcher.passed, self.stamps.holds_news
+        return [i for i, g in gradients if g is not None and holds_news(i, g, written_in_place or i in passed)]
 
     def start_progress(self) -> Progress:
         progress = Progress(self.watcher, self.habits, self.plan.groups, self._bucket_of)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 import numpy as np
+import torch.distributed as dist
 
 from gradpatch import _torch
 from gradpatch.sync.member import Member, Roster
@@ -18,14 +19,14 @@ class Overlap:
 
     def __init__(self, roster: Roster, reduction_of: Callable[[Member], Reduction], hold: bool) -> None:
         self.sent = 0
-        self.sent_before_collective: int | None = None
+        self.saw_collective = False
+        self.sent_before_collective: int | None = None  # Only for one on a group that carries buckets.
         self._roster, self._reduction_of, self._hold = roster, reduction_of, hold
         self._progress: dict[Member, Progress] = {}
         self._queue: deque[Member] | None = None
         self._opening: Callable[[bool], bool] | None = None
         self._reached = np.zeros((len(roster.seats), 2), np.int64)
-        self._counter: Callable[[], int] | None = None
-        self._count = 0
+        self._ours, self._others = _Tripwire([]), _Tripwire([])
 
     @property
     def started(self) -> bool:
@@ -34,9 +35,11 @@ class Overlap:
     def start_in_backward(self, wanted: set[Member]) -> None:
         members = self._roster.members
         devices = {device for member in members for device in member.model.inventory.devices}
-        self._counter = _torch.collective_counter(members[0].group, members[0].model.inventory.devices[0])
-        self._count = self._counter() if self._counter else 0
-        self._hold = self._hold or self._counter is None or len(devices) > 1  # Several devices mean several threads.
+        device, groups = members[0].model.inventory.devices[0], {member.group for member in members}
+        counters = _torch.collective_counters(groups, device)
+        others = [g for g in _torch.live_groups() if g not in groups and dist.get_backend(g) == self._roster.backend]
+        self._ours, self._others = _Tripwire(counters), _Tripwire(_torch.collective_counters(others, device))
+        self._hold |= len(counters) < len(groups) or len(devices) > 1  # Several devices mean several threads.
         for member in members:
             self._reduction_of(member)  # It must see `.grad` before backward fills it.
             progress = self._progress[member] = member.model.start_progress()
@@ -93,15 +96,32 @@ class Overlap:
                 continue
             self._look_for_collectives()
             ready = self._progress[queue[0]].is_ready(reduction.sent_early, may_guess=hook is None)
-            if not ready or self.sent_before_collective is not None:
+            if not ready or self.saw_collective:
                 return
             reduction.send_next_bucket()
             self.sent += 1
             if hook is not None and not hook.starts_collectives_at_once:
-                self._counter = None
-            self._count = self._counter() if self._counter else 0
+                self._ours = _Tripwire([])
+            self._ours.reset()
+            if hook is not None:  # It may have a group of its own.
+                self._others = _Tripwire([])
 
     def _look_for_collectives(self) -> None:
         """A collective that we did not start is the model's own. No further bucket may come between two of those."""
-        if self.sent_before_collective is None and self._counter is not None and self._counter() != self._count:
+        if self.sent_before_collective is None and self._ours.tripped():
             self.sent_before_collective = self.sent
+        self.saw_collective = self.sent_before_collective is not None or self._others.tripped() or self.saw_collective
+
+
+class _Tripwire:
+    """Notices when one of some process groups starts a collective."""
+
+    def __init__(self, counters: list[Callable[[], int]]) -> None:
+        self._counters = counters
+        self.reset()
+
+    def reset(self) -> None:
+        self._counts = [counter() for counter in self._counters]
+
+    def tripped(self) -> bool:
+        return self._counts != [counter() for counter in self._counters]

@@ -50,14 +50,15 @@ class Reduction:
         marks[bucket.indices] = (marks[bucket.indices] != NOT_GIVEN) * SENT
         self.sent_early += 1
 
-    def answer(self, census: ModelCensus) -> None:
+    def answer(self, census: ModelCensus, adopt_unseen: bool) -> None:
         model, marks = self.model, self.model.watcher.marks
         gradients = [parameter.grad for parameter in model.parameters]
         codes = [_ABSENT if g is None else _DENSE if g.layout is _STRIDED else _SPARSE for g in gradients]
         kinds = np.frombuffer(bytes(codes), np.uint8)
         held = kinds != _ABSENT
-        # A gradient that no hook saw may have come through a node that we did not know.
-        if unseen := np.flatnonzero(held & (marks == NOT_GIVEN)).tolist():
+        # A gradient that no hook saw may have come through a node that we did not know, or have been set by hand.
+        if adopt_unseen and (unseen := np.flatnonzero(held & (marks == NOT_GIVEN)).tolist()):
+            marks[model.unseen_gradients(unseen, written_in_place=not marks.any())] = GIVEN
             marks[model.watcher.rehook(i for i in unseen if model.parameters[i].requires_grad)] = GIVEN
         self.given_here = held & (marks != NOT_GIVEN)
         offered = self.given_here if model.over_contributors else held
@@ -101,7 +102,8 @@ class Reduction:
     def _wait_for_next(self) -> None:
         bucket, wait = self._in_flight.popleft()
         first = self.model.inventory.names[bucket.group[0]]
-        with self._channel.waiting_for(f"the other ranks' gradients for the bucket that starts with {first!r}"):
+        source = "the other ranks' gradients" if self.model.hook is None else "the comm hook's result"
+        with self._channel.waiting_for(f"{source} for the bucket that starts with {first!r}"):
             wait()
 
     def _send_tail(self, members: Mask, senders: NDArray[np.intp], factors: Factors) -> list[Bucket]:
@@ -169,19 +171,22 @@ class Reduction:
         valid, factors = valid[bucket.indices], factors[bucket.indices]
         for place in np.flatnonzero(valid & (factors != 1)).tolist():
             slots[place].mul_(float(factors[place]))
-        in_place, dtype = bool(self.inherited[bucket.indices].any()), bucket.buffer.dtype
-        targets, sources = [], []
+        in_place, dtype = self.model.restrided or bool(self.inherited[bucket.indices].any()), bucket.buffer.dtype
+        targets, sources, results = [], [], []
         for place in np.flatnonzero(valid).tolist():
             parameter, slot = parameters[members[place]], slots[place]
             gradient = parameter.grad
             if gradient is None or gradient.layout is not _STRIDED:
-                parameter.grad = slot.clone() if in_place else slot.detach()
+                gradient = torch.empty_like(parameter, dtype=dtype).copy_(slot) if in_place else slot.detach()
+                parameter.grad = gradient
             elif in_place or type(gradient) is not Tensor or gradient.dtype is not dtype:
                 targets.append(gradient)
                 sources.append(slot)
             else:
                 gradient.data = slot
+            results.append(gradient)
         _torch.copy_all(targets, sources)
+        self.model.stamps.stamp(bucket.indices[valid].tolist(), results)
 
     def _reduce_sparse(self, indices: list[int], factors: Factors) -> None:
         if not indices:
@@ -189,4 +194,5 @@ class Reduction:
         layouts = [self.model.inventory.layouts[index] for index in indices]
         totals = sum_sparse(self._offers(indices), layouts, 1 / self._channel.size, self._group, self._channel)
         for index, total in zip(indices, totals):
-            self.model.parameters[index].grad = total if factors[index] == 1 else total * float(factors[index])
+            gradient = self.model.parameters[index].grad = total * float(factors[index])
+            self.model.stamps.stamp([index], [gradient])

@@ -1,5 +1,6 @@
 """Ties a synchronised model to its DDP wrapper: what a forward means for the backward that follows."""
 
+import threading
 import weakref
 from typing import Any
 
@@ -25,6 +26,16 @@ from gradpatch.sync.watch import thawed, weakly
 _RETIRED_FLAGS = ("find_unused_parameters", "static_graph")  # Each makes DDP put a node behind the outputs.
 
 
+class _Retired:
+    """A flag that the user has set. It reads as false here, and comes out as true in a copy, which is stock DDP."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
+        return bool, (True,)
+
+
 class Replica(Member):
     """Making one is a collective. The wrapper's parked reducer owns it."""
 
@@ -48,9 +59,8 @@ class Replica(Member):
         }
         roster.agree(options, self._description)
         monitor = Monitor(module, inventory.named, options, rank=group.rank(), world_size=group.size())
-        super().__init__(model, group, roster, monitor)
+        super().__init__(wrapper, model, roster, monitor)
 
-        self.wrapper = weakref.ref(wrapper)
         self.forwarded = False  # This step's forward has made its collectives.
         self.forwards = 0
         self._in_forward = False
@@ -60,7 +70,7 @@ class Replica(Member):
         self._tagged_task = _torch.NO_TASK
         self._leaf_handles: list[Any] = []
         self._trainable = [parameter for parameter in inventory.parameters if parameter.requires_grad]
-        self._retired = dict.fromkeys(_RETIRED_FLAGS, False)
+        self._training_thread = threading.get_ident()
         self._has_sync_batch_norm = any(isinstance(part, nn.SyncBatchNorm) for part in module.modules())
         self._take_over(wrapper)
 
@@ -99,8 +109,9 @@ class Replica(Member):
         for handle in self._handles + self._leaf_handles:
             handle.remove()
         if (wrapper := self.wrapper()) is not None:
-            for flag, value in self._retired.items():
-                setattr(wrapper, flag, value)
+            for flag in _RETIRED_FLAGS:
+                if isinstance(getattr(wrapper, flag), _Retired):
+                    setattr(wrapper, flag, True)
 
     def restore_stock_ddp(self) -> None:
         coordinator.abandon_interrupted()
@@ -118,11 +129,16 @@ class Replica(Member):
     # Forward
 
     def before_forward(self, wrapper: DistributedDataParallel) -> None:
+        if torch.is_grad_enabled():
+            self._training_thread = threading.get_ident()
+            self.forwarded = True
+        elif threading.get_ident() != self._training_thread:  # An evaluation beside training is none of our business.
+            return
         self.serve(wrapper)
         coordinator.require_not_interrupted()
         latest_on_cpu.clear()
         self.forwards += 1
-        self.forwarded = self._in_forward = True
+        self._in_forward = True
         self.dormant, self.shadowed_gradients = False, None
         if self.passed_over and self.in_no_sync:  # A new accumulation begins, and must stay local.
             self.armed = False
@@ -157,9 +173,10 @@ class Replica(Member):
         if self.forwarded or self._in_forward or (wrapper := self.wrapper()) is None:
             self.prepare()
         else:
-            self.before_forward(wrapper)
-            self._in_forward = False
-            _torch.run_empty_forward(wrapper)
+            with torch.enable_grad():
+                self.before_forward(wrapper)
+                self._in_forward = False
+                _torch.run_empty_forward(wrapper)
 
     def prepare(self) -> None:
         self.model.refresh()
@@ -177,8 +194,7 @@ class Replica(Member):
     def _retire_flags(self, wrapper: DistributedDataParallel) -> None:
         for flag in _RETIRED_FLAGS:
             if getattr(wrapper, flag):
-                self._retired[flag] = True
-                setattr(wrapper, flag, False)
+                setattr(wrapper, flag, _Retired())
 
     # Backward
 
@@ -207,8 +223,6 @@ class Replica(Member):
     def settle(self) -> None:
         super().settle()
         self.forwarded = False
-        if (wrapper := self.wrapper()) is not None:
-            wrapper.require_forward_param_sync = True  # The same on all ranks, whichever forwards each one ran.
 
     # The parked reducer's duties
 

@@ -6,6 +6,7 @@
 4. for each model that some rank wants synchronised: its tail, its sparse gradients, and now and then a new plan.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -56,6 +57,8 @@ class Round:
                     seat.may_overlap &= not census.facts[RankFact.SAW_COLLECTIVE]
                     shrinks = (member := seat.member) is not None and member.divides_by_all_ranks
                     verdicts.require_ranks_in_step(census, model, self.roster.channel.size, shrinks)
+                for member, model in present:  # A rank that dropped its batch has not run the others' forwards.
+                    member.broadcasts_buffers = not model.facts[ModelFact.SKIPS_BROADCAST]
                 failed = max([census.facts[RankFact.FAILED], *(model.facts[ModelFact.PARTIAL] for _, model in chosen)])
                 if failed:
                     self._drop([member for member, _ in present], int(failed))
@@ -73,25 +76,26 @@ class Round:
         census = Census([seat.size for seat in self.roster.seats])
         if fact is not None:
             census.facts[fact] = 1
-        census.facts[RankFact.SAW_COLLECTIVE] = self.overlap.sent_before_collective is not None
+        census.facts[RankFact.SAW_COLLECTIVE] = self.overlap.saw_collective
         for seat, model in zip(self.roster.seats, census.models):
             if (member := seat.member) is None:
                 model.facts[ModelFact.GONE] = 1
                 continue
-            self._answer(member, model)
+            self._answer(member, model, fact)
             if member.model.hook is not None and not channel.is_separate:
                 self._reductions[member].wait()  # A hook may still be starting collectives on the same group.
         channel.reduce(census.words, _CENSUS)
         return census
 
-    def _answer(self, member: Member, census: ModelCensus) -> None:
+    def _answer(self, member: Member, census: ModelCensus, fact: RankFact | None) -> None:
         reduction = self._reductions[member]
-        reduction.answer(census)
+        reduction.answer(census, adopt_unseen=fact is None)
         census.facts[ModelFact.WANTED] = member in self.wanted
         census.facts[ModelFact.OWED] = member.armed and member.local_by_choice and reduction.given_here.any()
         census.facts[ModelFact.HOOKED] = member.model.hook is not None
         census.facts[ModelFact.PARTIAL] = member.model.watcher.holds_partial_gradients()
-        census.facts[ModelFact.ACCUMULATING] = member.steps.is_accumulating and reduction.inherited.any()
+        census.facts[ModelFact.ACCUMULATING] = member in self._reductions.accumulating
+        census.facts[ModelFact.SKIPS_BROADCAST] = not member.broadcasts_buffers and fact != RankFact.JOINED
         census.steps.vote(member.steps.steps)
         census.learning_rates.vote(member.steps.learning_rates)
 
@@ -144,6 +148,14 @@ class Round:
 
 
 class _Reductions(dict[Member, Reduction]):
+    """Made on first use, which is before backward changes any gradient."""
+
+    def __init__(self) -> None:
+        self.accumulating: set[Member] = set()
+
     def __missing__(self, member: Member) -> Reduction:
+        gradients = (parameter.grad for parameter in member.model.parameters)
+        if member.steps.is_accumulating and any(map(member.model.stamps.is_unchanged, itertools.count(), gradients)):
+            self.accumulating.add(member)
         reduction = self[member] = Reduction(member.model, member.group, member.roster.channel)
         return reduction

@@ -15,6 +15,7 @@ class Stake:
 
     group_sizes: list[int]
     indices: NDArray[np.intp]
+    groups: list[int]  # Those of its parameter groups that hold some of the model.
     steps: int = 0
 
 
@@ -23,6 +24,7 @@ class StepLog:
         self._index_of = index_of
         self._stakes: weakref.WeakKeyDictionary[Optimizer, Stake] = weakref.WeakKeyDictionary()
         self._rates: set[float] = set()
+        self._most_steps = 0
         self._comparable = False
         self.synchronised_before = False
         self.warned_of_local_steps = False
@@ -31,14 +33,19 @@ class StepLog:
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         stake = self._stakes.get(optimizer)
         if stake is None or stake.group_sizes != sizes:
-            owned = (self._index_of.get(id(p)) for group in optimizer.param_groups for p in group["params"])
-            indices = np.array([index for index in owned if index is not None], np.intp)
-            stake = self._stakes[optimizer] = Stake(sizes, indices, stake.steps if stake else 0)
+            index_of = self._index_of
+            owned = [[index_of[id(p)] for p in g["params"] if id(p) in index_of] for g in optimizer.param_groups]
+            indices = np.array([index for group in owned for index in group], np.intp)
+            groups = [number for number, group in enumerate(owned) if group]
+            stake = self._stakes[optimizer] = Stake(sizes, indices, groups, stake.steps if stake else 0)
         return stake
 
     def count_step(self, optimizer: Optimizer) -> None:
-        self.stake_of(optimizer).steps += 1
-        rates = (group.get("lr") for group in optimizer.param_groups)
+        stake = self.stake_of(optimizer)
+        stake.steps += 1
+        # The most and not the sum: optimizers that wrap others report one step twice, and not on every rank.
+        self._most_steps = max(self._most_steps, stake.steps)
+        rates = (optimizer.param_groups[number].get("lr") for number in stake.groups)
         self._rates.update(rate for rate in rates if isinstance(rate, float))  # Reading a tensor would wait for it.
 
     def excuse(self) -> None:
@@ -49,12 +56,12 @@ class StepLog:
         for stake in self._stakes.values():
             stake.steps = 0
         self._rates.clear()
+        self._most_steps = 0
         self._comparable = self.synchronised_before = True
 
     @property
     def steps(self) -> int | None:
-        # The most and not the sum: optimizers that wrap others report one step twice, and not on every rank.
-        return max((stake.steps for stake in self._stakes.values()), default=0) if self._comparable else None
+        return self._most_steps if self._comparable else None
 
     @property
     def learning_rates(self) -> int | None:

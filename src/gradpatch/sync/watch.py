@@ -28,10 +28,10 @@ class Watcher:
         self.nodes: list[Any] = [None] * len(parameters)
         self._marks = bytearray(len(parameters))  # Faster than numpy for one element at a time.
         self.marks = np.frombuffer(self._marks, np.uint8)
+        self.passed: set[int] = set()  # Backward came by with no gradient. A fused kernel may have written `.grad`.
         self.task = _torch.NO_TASK
         self.on_task: Callable[[], None] | None = None
         self.on_arrival: Callable[[int], None] | None = None
-        self.on_end: Callable[[], None] | None = None
         self._span: Span | None = None
         self._partial = False
         self._addresses: list[int] = []
@@ -78,6 +78,7 @@ class Watcher:
 
     def reset(self) -> None:
         self.marks.fill(NOT_GIVEN)
+        self.passed.clear()
         self._span, self._partial, self.on_arrival = None, False, None
 
     @_torch.never_compiled
@@ -85,7 +86,7 @@ class Watcher:
         self.task = _torch.current_task()
         self.holds_partial_gradients()
         if self._span is None or self._span.ended:
-            self._span = Span(self.on_end)
+            self._span = Span()
         self._span.follow()
         if self.on_task is not None:
             self.on_task()
@@ -97,21 +98,31 @@ def _delivered(reference: "weakref.ref[Watcher]", index: int, _: Any, gradients:
         return
     if _torch.current_task() != watcher.task:
         watcher._enter_task()
-    if gradients[0] is not None and watcher.parameters[index].requires_grad:
+    if gradients[0] is None:
+        watcher.passed.add(index)
+    elif watcher.parameters[index].requires_grad:
         watcher._marks[index] = GIVEN
     if watcher.on_arrival is not None:
         watcher.on_arrival(index)
 
 
-def weakly(method: Callable[[], None]) -> Callable[..., None]:
-    """A callback that does not keep its owner alive, so that dropping a model frees it at once."""
-    return functools.partial(_call_if_alive, weakref.WeakMethod(method))
+def weakly(method: Callable[..., None], arguments: int = 0) -> Callable[..., None]:
+    """A callback that does not keep its owner alive, so that dropping a model frees it at once.
+
+    It passes on only its first `arguments` arguments.
+    """
+    return functools.partial(_call_if_alive, weakref.WeakMethod(method), arguments)
 
 
 @_torch.never_compiled
-def _call_if_alive(reference: "weakref.WeakMethod[Callable[[], None]]", *ignored: object) -> None:
+def _call_if_alive(reference: "weakref.WeakMethod[Callable[..., None]]", arguments: int, *given: object) -> None:
     if (method := reference()) is not None:
-        method()
+        method(*given[:arguments])
+
+
+def can_thaw(parameter: Tensor) -> bool:
+    """Quantised weights and the like may not bear it. If they learn after all, the census finds them unhooked."""
+    return type(parameter) is torch.nn.Parameter and parameter.is_floating_point() and not parameter.is_inference()
 
 
 @contextlib.contextmanager
@@ -127,21 +138,16 @@ def thawed(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 def _accumulator(parameter: Tensor) -> Any:
-    if torch.nn.parameter.is_lazy(parameter):
+    if not (parameter.requires_grad or can_thaw(parameter)):
         return None
-    if parameter.requires_grad:
+    with thawed([parameter]):
         return get_gradient_edge(parameter).node
-    # Quantised weights and the like may not bear thawing. If they learn after all, the census finds them unhooked.
-    if type(parameter) is torch.nn.Parameter and parameter.is_floating_point() and not parameter.is_inference():
-        with thawed([parameter]):
-            return get_gradient_edge(parameter).node
-    return None
 
 
 def _addresses(parameters: list[Tensor]) -> list[int]:
     try:
         return list(map(Tensor.data_ptr, parameters))
-    except (RuntimeError, ValueError):  # Lazy, sparse and wrapper tensors have none.
+    except (RuntimeError, ValueError):  # Sparse and wrapper tensors have none.
         return [p.data_ptr() if type(p) is torch.nn.Parameter and p.layout == torch.strided else 0 for p in parameters]
 
 

@@ -1,0 +1,46 @@
+"""Tell the gradients that a synchronisation left from those that were written by hand since."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from gradpatch import _torch
+
+
+class Stamps:
+    """For each parameter, the tensor that last held an agreed gradient, and its version at that time."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+
+    def stamp(self, indices: Iterable[int], gradients: Sequence[Tensor]) -> None:
+        self._stamps.update(zip(indices, zip(map(weakref.ref, gradients), map(_torch.version_of, gradients))))
+
+    def share(self, other: "Stamps", pairs: Iterable[tuple[int, int]]) -> None:
+        other._stamps.update((theirs, self._stamps[mine]) for mine, theirs in pairs if mine in self._stamps)
+
+    def is_same_tensor(self, index: int, gradient: Tensor) -> bool:
+        return index in self._stamps and self._stamps[index][0]() is gradient
+
+    def is_unchanged(self, index: int, gradient: Tensor | None) -> bool:
+        if gradient is None or not self.is_same_tensor(index, gradient):
+            return False
+        return self._stamps[index][1] == _torch.version_of(gradient)
+
+    def holds_news(self, index: int, gradient: Tensor, written_in_place: bool) -> bool:
+        """Whether a gradient that no hook saw has something in it that the other ranks may lack.
+
+        Looking at values waits for the device. `zero_grad(set_to_none=False)` changes every gradient in place, so
+        such changes are looked into only where the caller has a reason.
+        """
+        if self.is_unchanged(index, gradient) or (self.is_same_tensor(index, gradient) and not written_in_place):
+            return False
+        if is_nonzero(gradient):
+            return True
+        self.stamp([index], [gradient])
+        return False
+
+
+def is_nonzero(gradient: Tensor | None) -> bool:
+    return gradient is not None and bool((gradient.coalesce().values() if gradient.is_sparse else gradient).any())
