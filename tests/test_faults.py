@@ -316,12 +316,17 @@ def replace_layer(module):
     module.a = nn.Linear(WIDTH, WIDTH)
 
 
+def add_to_a_leaf(module):
+    module.a[1].gain = nn.Parameter(torch.ones(1))
+
+
 def assign_state(module):
     module.load_state_dict({name: value.clone() for name, value in module.state_dict().items()}, assign=True)
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [(replace_layer, "replaced"), (assign_state, "replaced"), (nn.Module.double, "recast")]
+    ("change", "words"),
+    [(replace_layer, "replaced"), (add_to_a_leaf, "added"), (assign_state, "replaced"), (nn.Module.double, "recast")],
 )
 def test_a_changed_parameter_is_named_and_patching_again_cures_it(change, words):
     def work(rank):

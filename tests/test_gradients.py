@@ -372,6 +372,14 @@ def frozen_and_thawed(turn):
 
 
 @loop(set_to_none=False)
+def frozen_between_forward_and_backward(turn):
+    loss = turn.loss("ta")
+    turn.module.a.requires_grad_(turn.chance(0.5))
+    turn.backward(loss)
+    turn.module.a.requires_grad_(True)
+
+
+@loop(set_to_none=False)
 def cast_there_and_back(turn):
     if turn.step % 4 == 3 and (turn.distributed or turn.rank == 0):
         turn.module.float().double()

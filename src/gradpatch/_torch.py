@@ -140,7 +140,8 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 def member_tables(module: nn.Module) -> list[Any]:
     """The live dicts of parameters and children. Reading them is ten times cheaper than `parameters()`."""
-    return [table for part in module.modules() for table in (part._parameters, part._modules)]
+    tables = (table for part in module.modules() for table in (part._parameters, part._modules))
+    return [table for table in tables if isinstance(table, dict)]  # TorchScript's are not, and cannot grow.
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

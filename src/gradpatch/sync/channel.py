@@ -14,13 +14,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch import Tensor
 
 from gradpatch import _torch
 from gradpatch.errors import GradPatchError
 
-# gloo connects every pair of ranks and reduces round a ring, so beyond this size DDP's own group is the faster way.
-_MOST_GLOO_RANKS = 64
+# gloo opens a socket for every pair of ranks. Beyond this size, DDP's own group carries the census.
+_MOST_GLOO_RANKS = 128
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=20)
 _PATIENCE = 0.95  # Of the group's timeout, so that our error comes before NCCL's watchdog ends the process.
 
@@ -66,12 +65,12 @@ class Channel:
             raise GradPatchError(self.failure) from error
 
     def reduce(self, numbers: NDArray[np.int64], what: str, op: Any = dist.ReduceOp.SUM) -> None:
-        """All-reduce in place."""
-        tensor = torch.frombuffer(numbers, dtype=torch.int64)
+        """All-reduce in place, by SUM or MAX."""
         with self.waiting_for(what):
             if self.is_separate:
-                self._start(tensor, op).wait()
+                self._reduce_by_doubling(numbers, np.maximum if op == dist.ReduceOp.MAX else np.add)
             else:
+                tensor = torch.frombuffer(numbers, dtype=torch.int64)
                 on_device = tensor.to(self._device)
                 dist.all_reduce(on_device, op, self._group())
                 tensor.copy_(on_device)
@@ -79,7 +78,7 @@ class Channel:
     def start_sum(self, numbers: NDArray[np.int64], what: str) -> Callable[[bool], bool]:
         """Start a sum in place, on a separate channel. `done(block)` says whether it has finished."""
         with self.waiting_for(what):
-            work = self._start(torch.frombuffer(numbers, dtype=torch.int64), dist.ReduceOp.SUM)
+            latest_on_cpu.append(work := self._twin.allreduce([torch.frombuffer(numbers, dtype=torch.int64)]))
 
         def done(block: bool) -> bool:
             if not (block or work.is_completed()):
@@ -106,11 +105,27 @@ class Channel:
                 dist.all_gather(everyone, mine, self._group())
         return [json.loads(bytes(theirs.tolist())) for theirs in everyone]
 
-    def _start(self, tensor: Tensor, op: Any) -> Any:
-        options = dist.AllreduceOptions()
-        options.reduceOp = op
-        latest_on_cpu.append(work := self._twin.allreduce([tensor], options))
-        return work
+    def _reduce_by_doubling(self, numbers: NDArray[np.int64], combine: np.ufunc) -> None:
+        """log2(size) exchanges on this thread. gloo's own all-reduce goes round a ring, by way of a worker thread."""
+        twin, rank, received = self._twin, self.rank, np.empty_like(numbers)
+        mine, theirs = ([torch.frombuffer(array, dtype=torch.int64)] for array in (numbers, received))
+        core = 1 << (self.size.bit_length() - 1)
+        if rank >= core:  # A rank beyond the largest power of two takes part through a proxy.
+            twin.send(mine, rank - core, 0).wait()
+            twin.recv(mine, rank - core, 0).wait()
+            return
+        is_proxy = rank + core < self.size
+        if is_proxy:
+            twin.recv(theirs, rank + core, 0).wait()
+            combine(numbers, received, out=numbers)
+        for bit in range(core.bit_length() - 1):
+            partner = rank ^ (1 << bit)
+            receiving = twin.recv(theirs, partner, 0)
+            twin.send(mine, partner, 0).wait()
+            receiving.wait()
+            combine(numbers, received, out=numbers)
+        if is_proxy:
+            twin.send(mine, rank + core, 0).wait()
 
     def _connect(self, group: dist.ProcessGroup) -> Any:
         what = "the other ranks to call gradpatch.patch"

@@ -14,7 +14,6 @@ from gradpatch.errors import GradPatchError, some_of
 
 _PATCH_AGAIN = "Make the change before wrapping, or make it on every rank and then call gradpatch.patch(model) again."
 _form = operator.attrgetter("dtype", "device", "shape")
-_values = operator.methodcaller("values")
 
 
 class Layout(NamedTuple):
@@ -41,6 +40,7 @@ class Inventory:
         self._forms = list(map(_form, self.parameters))
         self._strides = list(map(_strides, self.parameters))
         self._tables: list[Any] = []
+        self._empty_tables: list[Any] = []
         self._members: list[object] = []
         self._frozen_newcomers: list[Tensor] = []
 
@@ -52,6 +52,7 @@ class Inventory:
         """A new parameter has no hook and may differ between ranks, yet it would only look unused."""
         members = self._read_tables()
         same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
+        same = same and not any(self._empty_tables)
         if self._tables and same and not any(parameter.requires_grad for parameter in self._frozen_newcomers):
             return
         # torch.func.functional_call swaps plain tensors in for a while; their gradients are not ours.
@@ -62,7 +63,8 @@ class Inventory:
                 f"so its gradient would not be synchronised. {_PATCH_AGAIN}"
             )
         self._frozen_newcomers = [parameter for _, parameter in new]
-        self._tables = _torch.member_tables(self._module)
+        tables = _torch.member_tables(self._module)
+        self._tables, self._empty_tables = list(filter(None, tables)), [table for table in tables if not table]
         self._members = self._read_tables()
 
     def require_same_forms(self) -> None:
@@ -81,7 +83,7 @@ class Inventory:
         return [id(parameter) for _, parameter in self._scan()] == list(self.index_of) and self.has_same_layouts()
 
     def _read_tables(self) -> list[object]:
-        return list(itertools.chain.from_iterable(map(_values, self._tables)))
+        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
 
     def _scan(self) -> list[tuple[str, nn.Parameter]]:
         found: dict[int, tuple[str, nn.Parameter]] = {}

@@ -34,7 +34,7 @@ class SyncedModel:
         self.hook: CommHook | None = None
         self.averages_contributors_by_hook = False
         self.buckets: list[Bucket] = []
-        self._bucket_of = [-1] * len(self.parameters)
+        self._bucket_of = np.zeros(len(self.parameters), np.intp)
         self._tail: dict[Group, Bucket] = {}
         sparse = set(map(id, sparse_weights(module)))
         self._declared_sparse = np.array([id(parameter) in sparse for parameter in self.parameters])
@@ -55,12 +55,11 @@ class SyncedModel:
     def unseen_gradients(self, indices: Iterable[int], written_in_place: bool) -> list[int]:
         """Of these parameters, to which no hook saw a gradient delivered, those that have a new one all the same."""
         gradients = ((index, self.parameters[index].grad) for index in indices)
-        passed, holds_news = self.watcher.passed, self.stamps.holds_news
+        passed, holds_news = self.watcher.tally.passed, self.stamps.holds_news
         return [i for i, g in gradients if g is not None and holds_news(i, g, written_in_place or i in passed)]
 
     def start_progress(self) -> Progress:
         progress = Progress(self.watcher, self.habits, self.plan.groups, self._bucket_of)
-        self.watcher.on_arrival = progress.arrived
         return progress
 
     def tail_buckets(self, members: Mask, senders: NDArray[np.intp]) -> list[tuple[Bucket, int | None]]:
@@ -95,7 +94,6 @@ class SyncedModel:
     def _build_buckets(self) -> None:
         kept, self._tail = {bucket.group: bucket for bucket in self.buckets}, {}
         self.buckets = [kept.get(group) or Bucket(group, self.inventory.layouts) for group in self.plan.groups]
-        self._bucket_of = [-1] * len(self.parameters)
-        for number, group in enumerate(self.plan.groups):
-            for index in group:
-                self._bucket_of[index] = number
+        self._bucket_of.fill(len(self.buckets))  # The tail's number.
+        for number, bucket in enumerate(self.buckets):
+            self._bucket_of[bucket.indices] = number

@@ -61,8 +61,8 @@ class Overlap:
                 self.sent += 1
 
     def stop_watching(self) -> None:
-        for member, progress in self._progress.items():
-            member.model.watcher.on_arrival = progress.on_ready = None
+        for progress in self._progress.values():
+            progress.stop()
 
     def _start(self, reached: set[Member]) -> None:
         seats, channel = self._roster.seats, self._roster.channel
@@ -83,7 +83,6 @@ class Overlap:
             self._queue = deque(m for seat, _ in reversed(seats) if allowed and (m := seat.occupant()) is not None)
         return self._queue
 
-    @_torch.never_compiled
     def _send_ready(self) -> None:
         queue = self._agreed_queue(block=False)
         # A bucket is packed on the stream of the hook that sends it, so all its gradients must come from that stream.

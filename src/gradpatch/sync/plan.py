@@ -49,7 +49,9 @@ class Plan:
         """Add buckets after the present ones, in the order in which backward fills them."""
         indices = np.flatnonzero(newcomers)
         in_order = indices[np.argsort(arrival[indices], kind="stable")].tolist()
-        self.groups = self.groups + self.split(in_order, small_start=not self.groups)
+        # A small first bucket gets the wire busy early. Where one bucket holds everything, it is only one more call.
+        small_start = not self.groups and self._size_array[indices].sum() > self._cap
+        self.groups = self.groups + self.split(in_order, small_start)
         self.members = self.members | newcomers
 
     def split_tail(self, members: Mask, senders: NDArray[np.intp]) -> list[tuple[Group, int | None]]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gradpatch import _torch
 from gradpatch.sync.plan import Group
-from gradpatch.sync.watch import Watcher
+from gradpatch.sync.watch import NEVER, Watcher
 
 _ORDER_SCALE = 1 << 30
 
@@ -27,13 +27,11 @@ class Habits:
         self.streams: set[Any] = set()
         self.stream_unknown: set[int] = set()
         self.forget_streams()
-        _torch.skip_when_compiling(Progress.arrived)
 
     def forget_streams(self) -> None:
         """A node keeps the stream that it was made on, so each needs one look."""
         self.stream_unknown = {index for index, device in enumerate(self.devices) if device.type != "cpu"}
 
-    @_torch.never_compiled
     def note_stream(self, index: int) -> None:
         device = self.devices[index]
         self.stream_unknown.discard(index)
@@ -50,42 +48,60 @@ def complete_order(arrival: NDArray[np.int64]) -> NDArray[np.int64]:
 class Progress:
     """One backward's deliveries to one model. Make it inside that backward."""
 
-    def __init__(self, watcher: Watcher, habits: Habits, groups: Sequence[Group], bucket_of: list[int]) -> None:
+    def __init__(self, watcher: Watcher, habits: Habits, groups: Sequence[Group], numbers: NDArray[np.intp]) -> None:
         self.on_ready: Callable[[], None] | None = None
-        self._watcher, self._habits, self._groups, self._bucket_of = watcher, habits, groups, bucket_of
+        self._watcher, self._habits, self._groups, self._bucket_of = watcher, habits, groups, numbers.tolist()
         self._task = _torch.current_task()
         self._announced = _torch.will_execute(watcher.nodes)
         due = habits.hidden_deliveries + np.frombuffer(bytes(self._announced), np.uint8)
         self._due: list[int] = due.tolist()
-        # The last entry stands for the tail, whose bucket number is -1.
-        waiting = np.bincount(np.array(bucket_of)[due > 0] % (len(groups) + 1), minlength=len(groups) + 1)
+        # The last entry stands for the tail.
+        waiting = np.bincount(numbers[due > 0], minlength=len(groups) + 1)
         self._waiting: list[int] = waiting.tolist()
         self._furthest = -1
+        self._stream_missed = False
         self._arrivals: list[int] = []
         self._hidden: list[int] = []
+        # A guess may fall due at any arrival, and a stream can be read only in the parameter's own hook.
+        self._watchful = bool(habits.hidden_deliveries.any()) or any(self._announced[i] for i in habits.stream_unknown)
+        watcher.listen(self._catch_up)
+        watcher.tally.wake_at = 1  # The first buckets may have nothing to wait for.
 
     @property
     def reaches_model(self) -> bool:
         return any(self._announced)
 
-    def arrived(self, index: int) -> None:
-        self._arrivals.append(index)
-        if self._watcher.task != self._task:
-            self._hidden.append(index)
-        if index in self._habits.stream_unknown:
-            self._habits.note_stream(index)
-        self._due[index] -= 1
-        if self._due[index] == 0:
-            number = self._bucket_of[index]
-            self._waiting[number] -= 1
-            if number > self._furthest or not self._waiting[number]:
-                self._furthest = max(number, self._furthest)
-                if self.on_ready is not None:
-                    self.on_ready()
+    def stop(self) -> None:
+        self.on_ready = None
+        if self._watcher.listener == self._catch_up:
+            self._catch_up(in_hook=False)
+            self._watcher.listen(None)
+
+    def _catch_up(self, in_hook: bool) -> None:
+        """Take in the arrivals since the last call, and sleep until a bucket can next be complete."""
+        tally, habits = self._watcher.tally, self._habits
+        due, waiting, bucket_of = self._due, self._waiting, self._bucket_of
+        self._arrivals += tally.arrivals
+        if tally.task != self._task:
+            self._hidden += tally.arrivals
+        for index in habits.stream_unknown.intersection(tally.arrivals):
+            if in_hook and index == tally.arrivals[-1]:
+                habits.note_stream(index)
+            else:
+                self._stream_missed = True
+        for index in tally.arrivals:
+            due[index] -= 1
+            if not due[index]:
+                waiting[bucket_of[index]] -= 1
+                if self._watchful and bucket_of[index] < len(self._groups):
+                    self._furthest = max(self._furthest, bucket_of[index])
+        if self.on_ready is not None and in_hook:
+            self.on_ready()
+        tally.wake_at = 1 if self._watchful else next(filter(None, waiting[:-1]), NEVER)
 
     def is_ready(self, number: int, may_guess: bool) -> bool:
-        if not self._waiting[number]:
-            return True
+        if self._stream_missed or not self._waiting[number]:
+            return not self._stream_missed
         # Backward is two buckets further on: what is still due from checkpoints was probably dropped this step.
         overtaken = may_guess and self._furthest >= number + 2
         return overtaken and not any(self._announced[i] and self._due[i] > 0 for i in self._groups[number])

@@ -1,7 +1,7 @@
 """One model's gradients through one synchronisation: packed, summed and handed back.
 
-A bucket carries copies, and `.grad` stays local until the end. So a gradient that grows after its bucket has left
-is simply sent again, whole, and an error on the way loses nothing.
+A bucket carries copies, and `.grad` stays local until the census is in. So a gradient that grows after its bucket
+has left is simply sent again, whole, and a step that the census refuses loses nothing.
 """
 
 from collections import deque
@@ -65,7 +65,9 @@ class Reduction:
         dense, sparse = offered & (kinds == _DENSE), offered & (kinds == _SPARSE)
         census.given[:] = self.given_here
         census.late[:] = sparse | (dense & (marks == GIVEN))
-        census.trainable[:] = np.frombuffer(bytes([p.requires_grad for p in model.parameters]), bool)
+        idle = np.flatnonzero(~self.given_here).tolist()
+        census.trainable[:] = self.given_here
+        census.trainable[idle] = [model.parameters[index].requires_grad for index in idle]
         census.declare_offers(dense, sparse, self._channel.rank, self._channel.size)
 
     def complete(self, census: ModelCensus, world: int) -> None:
@@ -79,7 +81,6 @@ class Reduction:
             early = [(bucket, on_time) for bucket in model.buckets[: self.sent_early]]
             tail = self._send_tail(dense & ~on_time, census.sole_senders(self._channel.size), factors)
             for bucket, valid in early + [(bucket, dense) for bucket in tail]:
-                self._wait_for_next()
                 self._hand_back(bucket, valid, factors)
             model.adapt_plan(dense, self._channel)
         else:
@@ -167,24 +168,28 @@ class Reduction:
             latest_on_cpu.append(wait)
 
     def _hand_back(self, bucket: Bucket, valid: Mask, factors: Factors) -> None:
+        """Give each parameter its slot while the oldest bucket in flight, if any, still travels. Then wait for it."""
         parameters, members, slots = self.model.parameters, bucket.members, bucket.slots
         valid, factors = valid[bucket.indices], factors[bucket.indices]
-        for place in np.flatnonzero(valid & (factors != 1)).tolist():
-            slots[place].mul_(float(factors[place]))
         in_place, dtype = self.model.restrided or bool(self.inherited[bucket.indices].any()), bucket.buffer.dtype
         targets, sources, results = [], [], []
-        for place in np.flatnonzero(valid).tolist():
+        for place in (places := np.flatnonzero(valid).tolist()):
             parameter, slot = parameters[members[place]], slots[place]
             gradient = parameter.grad
             if gradient is None or gradient.layout is not _STRIDED:
-                gradient = torch.empty_like(parameter, dtype=dtype).copy_(slot) if in_place else slot.detach()
-                parameter.grad = gradient
-            elif in_place or type(gradient) is not Tensor or gradient.dtype is not dtype:
+                gradient = parameter.grad = torch.empty_like(parameter, dtype=dtype) if in_place else slot.detach()
+            elif not in_place and type(gradient) is Tensor and gradient.dtype is dtype:
+                gradient.data = slot
+            elif not in_place:
                 targets.append(gradient)
                 sources.append(slot)
-            else:
-                gradient.data = slot
             results.append(gradient)
+        if in_place:
+            targets, sources = results, [slots[place] for place in places]
+        if self._in_flight:
+            self._wait_for_next()
+        for place in np.flatnonzero(valid & (factors != 1)).tolist():
+            slots[place].mul_(float(factors[place]))
         _torch.copy_all(targets, sources)
         self.model.stamps.stamp(bucket.indices[valid].tolist(), results)
 

@@ -208,7 +208,7 @@ class Replica(Member):
         task = self._tagged_task = _torch.current_task()
         self.model.watcher.holds_partial_gradients()
         # Start here, since this rank may reach no parameter. But `autograd.grad` and a frozen model stay local.
-        accumulates = _torch.accumulates_everywhere() or self.model.watcher.task == task
+        accumulates = _torch.accumulates_everywhere() or self.model.watcher.tally.task == task
         if accumulates and not self.closed and any(parameter.requires_grad for parameter in self.model.parameters):
             self._synchronise()
 

@@ -1,7 +1,7 @@
 """Tell the gradients that a synchronisation left from those that were written by hand since."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor
 
@@ -12,21 +12,25 @@ class Stamps:
     """For each parameter, the tensor that last held an agreed gradient, and its version at that time."""
 
     def __init__(self) -> None:
-        self._stamps: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._tensors: dict[int, weakref.ref[Tensor]] = {}
+        self._versions: dict[int, int] = {}
 
-    def stamp(self, indices: Iterable[int], gradients: Sequence[Tensor]) -> None:
-        self._stamps.update(zip(indices, zip(map(weakref.ref, gradients), map(_torch.version_of, gradients))))
+    def stamp(self, indices: Collection[int], gradients: Sequence[Tensor]) -> None:
+        self._tensors.update(zip(indices, map(weakref.ref, gradients)))
+        self._versions.update(zip(indices, map(_torch.version_of, gradients)))
 
     def share(self, other: "Stamps", pairs: Iterable[tuple[int, int]]) -> None:
-        other._stamps.update((theirs, self._stamps[mine]) for mine, theirs in pairs if mine in self._stamps)
+        for mine, theirs in pairs:
+            if mine in self._tensors:
+                other._tensors[theirs], other._versions[theirs] = self._tensors[mine], self._versions[mine]
 
     def is_same_tensor(self, index: int, gradient: Tensor) -> bool:
-        return index in self._stamps and self._stamps[index][0]() is gradient
+        return index in self._tensors and self._tensors[index]() is gradient
 
     def is_unchanged(self, index: int, gradient: Tensor | None) -> bool:
         if gradient is None or not self.is_same_tensor(index, gradient):
             return False
-        return self._stamps[index][1] == _torch.version_of(gradient)
+        return self._versions[index] == _torch.version_of(gradient)
 
     def holds_news(self, index: int, gradient: Tensor, written_in_place: bool) -> bool:
         """Whether a gradient that no hook saw has something in it that the other ranks may lack.

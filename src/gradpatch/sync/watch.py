@@ -15,6 +15,7 @@ from gradpatch import _torch
 from gradpatch.sync.span import Span
 
 NOT_GIVEN, GIVEN, SENT = 0, 1, 2
+NEVER = 1 << 29
 
 
 class Watcher:
@@ -26,18 +27,16 @@ class Watcher:
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.parameters = list(parameters)
         self.nodes: list[Any] = [None] * len(parameters)
-        self._marks = bytearray(len(parameters))  # Faster than numpy for one element at a time.
-        self.marks = np.frombuffer(self._marks, np.uint8)
-        self.passed: set[int] = set()  # Backward came by with no gradient. A fused kernel may have written `.grad`.
-        self.task = _torch.NO_TASK
+        self.tally = Tally(len(parameters), weakly(self._enter_task), weakly(self._wake))
+        self.marks = np.frombuffer(self.tally.marks, np.uint8)
         self.on_task: Callable[[], None] | None = None
-        self.on_arrival: Callable[[int], None] | None = None
+        self.listener: Callable[[bool], None] | None = None  # Takes the arrivals out of the tally.
         self._span: Span | None = None
         self._partial = False
         self._addresses: list[int] = []
         self._handles: dict[int, Any] = {}
         self.close = weakref.finalize(self, _remove_hooks, self._handles)
-        _torch.skip_when_compiling(_delivered)
+        _torch.skip_when_compiling(self.tally.hook_for(0, self.parameters[0]))
         self.rehook_all()
 
     def any_moved(self) -> bool:
@@ -51,8 +50,6 @@ class Watcher:
     def rehook(self, indices: Iterable[int]) -> list[int]:
         """Hook those of these parameters whose node is new, and return them."""
         renewed = []
-        # The nodes are C++ objects that the garbage collector cannot see through, so they must not hold us.
-        reference = weakref.ref(self)
         with torch.inference_mode(False), torch.enable_grad():
             for index in indices:
                 node = _accumulator(self.parameters[index])
@@ -60,7 +57,7 @@ class Watcher:
                     if index in self._handles:
                         self._handles[index].remove()
                     self.nodes[index] = node
-                    self._handles[index] = node.register_hook(functools.partial(_delivered, reference, index))
+                    self._handles[index] = node.register_hook(self.tally.hook_for(index, self.parameters[index]))
                     renewed.append(index)
         return renewed
 
@@ -78,12 +75,22 @@ class Watcher:
 
     def reset(self) -> None:
         self.marks.fill(NOT_GIVEN)
-        self.passed.clear()
-        self._span, self._partial, self.on_arrival = None, False, None
+        self.tally.passed.clear()
+        self._span, self._partial = None, False
 
-    @_torch.never_compiled
+    def listen(self, listener: Callable[[bool], None] | None) -> None:
+        self.listener, self.tally.wake_at = listener, NEVER
+        self.tally.arrivals.clear()
+
+    def _wake(self, in_hook: bool = True) -> None:
+        """`in_hook` says that the last arrival's own hook is running."""
+        if self.listener is not None:
+            self.listener(in_hook)
+        self.tally.arrivals.clear()
+
     def _enter_task(self) -> None:
-        self.task = _torch.current_task()
+        self._wake(in_hook=False)  # What has arrived belongs to the task before this one.
+        self.tally.task = _torch.current_task()
         self.holds_partial_gradients()
         if self._span is None or self._span.ended:
             self._span = Span()
@@ -92,18 +99,37 @@ class Watcher:
             self.on_task()
 
 
-def _delivered(reference: "weakref.ref[Watcher]", index: int, _: Any, gradients: tuple[Tensor | None, ...]) -> None:
-    watcher = reference()
-    if watcher is None:
-        return
-    if _torch.current_task() != watcher.task:
-        watcher._enter_task()
-    if gradients[0] is None:
-        watcher.passed.add(index)
-    elif watcher.parameters[index].requires_grad:
-        watcher._marks[index] = GIVEN
-    if watcher.on_arrival is not None:
-        watcher.on_arrival(index)
+class Tally:
+    """All that the hooks touch. They run between large operations, on cold caches, so they do as little as can be.
+
+    The nodes are C++ objects that the garbage collector cannot see through, so this must not hold them.
+    """
+
+    __slots__ = ("arrivals", "marks", "on_task", "on_wake", "passed", "task", "wake_at")
+
+    def __init__(self, count: int, on_task: Callable[[], None], on_wake: Callable[[], None]) -> None:
+        self.marks = bytearray(count)
+        self.passed: set[int] = set()  # Backward came by with no gradient. A fused kernel may have written `.grad`.
+        self.task, self.on_task = _torch.NO_TASK, on_task
+        self.arrivals: list[int] = []
+        self.wake_at = NEVER  # `on_wake` is called once there are this many arrivals.
+        self.on_wake = on_wake
+
+    def hook_for(self, index: int, parameter: Tensor) -> Callable[[Any, tuple[Tensor | None, ...]], None]:
+        current_task, marks, arrivals = _torch.current_task, self.marks, self.arrivals
+
+        def delivered(_: Any, gradients: tuple[Tensor | None, ...]) -> None:
+            if current_task() != self.task:
+                self.on_task()
+            if gradients[0] is None:
+                self.passed.add(index)
+            elif parameter.requires_grad:  # It may have been frozen since the forward.
+                marks[index] = GIVEN
+            arrivals.append(index)
+            if len(arrivals) >= self.wake_at:
+                self.on_wake()
+
+        return delivered
 
 
 def weakly(method: Callable[..., None], arguments: int = 0) -> Callable[..., None]:
