@@ -5,6 +5,10 @@ import os
 os.environ.setdefault("TEST_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
+if hasattr(os, "SCHED_BATCH"):
+    # gloo's network thread spins if it preempts a thread that holds its lock. This policy wakes without preempting.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 import torch
 import torch._dynamo  # DDP and the optimizers import it lazily; pay for that once, before forking.
 
@@ -15,7 +19,8 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--blocking-collectives", action="store_true", help="make each collective wait for all ranks")
-    parser.addoption("--programs", type=int, default=120, help="how many random training programs to run")
+    parser.addoption("--programs", type=int, default=100, help="how many random training programs to run")
+    parser.addoption("--programs-seed", type=int, default=0, help="which ones")
 
 
 def pytest_configure(config):

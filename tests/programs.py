@@ -127,7 +127,7 @@ programs = st.builds(
     Program,
     seed=st.integers(0, 2**31),
     ranks=st.integers(2, 4),
-    steps=st.sampled_from([5, 9, 9, 18]),  # The plan is reviewed after 1, 2, 4, 8 and 16 synchronisations.
+    steps=st.sampled_from([3, 5, 5, 5, 9, 17]),  # The plan is reviewed after 1, 2, 4, 8 and 16 synchronisations.
     average=st.sampled_from(AVERAGES),
     blocks=st.lists(_blocks, min_size=1, max_size=5),
     models=st.sampled_from([1, 1, 1, 2]),

@@ -5,6 +5,7 @@ import pickle
 import traceback
 
 import pytest
+import torch
 import torch.distributed as dist
 from hypothesis import HealthCheck, given, seed, settings
 
@@ -25,7 +26,8 @@ class Pool:
     def run(self, program):
         if self._stack is None:
             self._start()
-        message = pickle.dumps((program, program.training().expected(program.average)))
+        expected = program.training().expected(program.average)
+        message = pickle.dumps((program, [list(map(to_numpy, totals)) for totals in expected]))
         try:
             for pipe in self._pipes[: program.ranks]:
                 pipe.send_bytes(message)
@@ -57,11 +59,21 @@ class Pool:
         return answers
 
 
+def to_numpy(gradient):
+    """Pickling tensors would take longer than training on them."""
+    return None if gradient is None else (gradient.to_dense().numpy(), gradient.is_sparse)
+
+
+def from_numpy(sent):
+    return None if sent is None else torch.tensor(sent[0]).to_sparse(1) if sent[1] else torch.tensor(sent[0])
+
+
 def serve(rank, pipe):
     groups = {size: dist.new_group(list(range(size))) for size in range(2, RANKS + 1)}
     log = record_collectives()
-    while True:
+    while pipe.poll(4 * SECONDS):  # It must end even if the test run is killed.
         program, expected = pickle.loads(pipe.recv_bytes())
+        expected = [list(map(from_numpy, totals)) for totals in expected]
         log.clear()
         try:
             group = groups[program.ranks]
@@ -82,7 +94,7 @@ def pool():
 def test_random_programs(pool, request):
     count = request.config.getoption("--programs")
 
-    @seed(0)
+    @seed(request.config.getoption("--programs-seed"))
     @settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(programs)
     def gradients_are_exact_and_collectives_match(program):
