@@ -26,7 +26,7 @@ def follow(plan, censuses):
 
 
 def new_plan():
-    return Plan(["float"] * COUNT, [4] * COUNT, 8, 16)
+    return Plan(["float"] * COUNT, [4] * COUNT, 16)
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.3, 0.57, 0.65, 0.7, 0.8, 0.85, 0.9, 0.97])
@@ -44,13 +44,13 @@ def test_a_new_phase_is_followed():
 
 
 def test_buckets_hold_one_kind_in_order_of_arrival():
-    plan = Plan(["a", "b", "a", "a", "b", "a"], [4] * 6, first_cap=4, cap=8)
+    plan = Plan(["a", "b", "a", "a", "b", "a"], [4] * 6, cap=8)
     plan.arrange(np.ones(6, bool), np.array([5, 4, 3, 2, 1, 0]))
     assert plan.groups == [(5,), (3, 2), (4, 1), (0,)]
 
 
 def test_only_a_large_load_from_one_rank_is_broadcast():
-    plan = Plan(["a"] * 5, [1 << 19] * 5, first_cap=1 << 30, cap=1 << 30)
+    plan = Plan(["a"] * 5, [1 << 19] * 5, cap=1 << 30)
     tail = plan.split_tail(np.array([1, 1, 1, 1, 0], bool), senders=np.array([2, 0, -1, 2, 0]))
     assert tail == [((0, 3), 2), ((1, 2), None)]
 

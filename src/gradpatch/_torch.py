@@ -392,11 +392,6 @@ def parameters_at_wrapping(wrapper: Any) -> list[nn.Parameter]:
     return list(wrapper._module_parameters)
 
 
-def first_bucket_bytes(wrapper: Any) -> int:
-    small = getattr(wrapper, "bucket_bytes_cap_default", False)
-    return int(dist._DEFAULT_FIRST_BUCKET_BYTES if small else wrapper.bucket_bytes_cap)
-
-
 def uses_python_reducer(wrapper: Any) -> bool:
     return bool(getattr(wrapper, "_use_python_reducer", False))
 

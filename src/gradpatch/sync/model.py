@@ -23,12 +23,12 @@ from gradpatch.sync.watch import Watcher
 class SyncedModel:
     """The parameters of one wrapper, with their hooks, plan and buckets."""
 
-    def __init__(self, module: nn.Module, inventory: Inventory, caps: tuple[int, int], options: Options) -> None:
-        self.inventory, self.options, self.caps = inventory, options, caps
+    def __init__(self, module: nn.Module, inventory: Inventory, cap: int, options: Options) -> None:
+        self.inventory, self.options = inventory, options
         self.parameters = inventory.parameters
         self.watcher = Watcher(self.parameters)
         self.habits = Habits([layout.device for layout in inventory.layouts])
-        self.plan = Plan(inventory.kinds, [lay.numel * lay.dtype.itemsize for lay in inventory.layouts], *caps)
+        self.plan = Plan(inventory.kinds, [lay.numel * lay.dtype.itemsize for lay in inventory.layouts], cap)
         self.stamps = Stamps()
         self.restrided = False  # A memory format was changed after patching, so slots cannot serve as `.grad`.
         self.hook: CommHook | None = None

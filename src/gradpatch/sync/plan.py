@@ -13,17 +13,19 @@ _REVIEW_EVERY = 16
 _WINDOW, _ENTER_RATE, _LEAVE_RATE = 256, 0.92, 0.65
 # A new phase of training shows sooner, as a run of steps that chance cannot explain.
 _PHASE, _PHASE_BUSY, _PHASE_IDLE = 32, 0.85, 0.25
+_FIRST_BUCKET_BYTES = 1 << 20
 _LEAST_BROADCAST_BYTES = 1 << 20  # Below this, one more collective costs more than it saves.
 
 
 class Plan:
     """Steadily used parameters get a place in a bucket. The others go in the tail, and only when used."""
 
-    def __init__(self, kinds: Sequence[Hashable], sizes: Sequence[int], first_cap: int, cap: int) -> None:
+    def __init__(self, kinds: Sequence[Hashable], sizes: Sequence[int], cap: int) -> None:
         self.groups: list[Group] = []
         self.members: Mask = np.zeros(len(sizes), bool)
         self.syncs = 0
-        self._kinds, self._sizes, self._first_cap, self._cap = kinds, sizes, first_cap, cap
+        self._kinds, self._sizes, self._cap = kinds, sizes, cap
+        self._first_cap = min(_FIRST_BUCKET_BYTES, cap // 2)
         self._size_array = np.array(sizes, float)
         self._history = np.zeros((_WINDOW, len(sizes)), bool)
 

@@ -48,14 +48,14 @@ class Replica(Member):
         coordinator.abandon_interrupted()
         module, group = wrapper.module, wrapper.process_group
         inventory = Inventory(module, wrapper.parameters_to_ignore)
-        model = SyncedModel(module, inventory, (_torch.first_bucket_bytes(wrapper), wrapper.bucket_bytes_cap), options)
+        model = SyncedModel(module, inventory, wrapper.bucket_bytes_cap, options)
         roster = roster_of(group, wrapper.device)
         equalised = set(map(id, _torch.parameters_at_wrapping(wrapper)))
         newer = [parameter for parameter in inventory.parameters if id(parameter) not in equalised]
         self._description = {
             "their parameters' shapes, types or strides": inventory.digest(),
             "the values of parameters that were replaced or added after wrapping": fingerprint(newer),
-            "bucket_cap_mb": model.caps,
+            "bucket_cap_mb": wrapper.bucket_bytes_cap,
         }
         roster.agree(options, self._description)
         monitor = Monitor(module, inventory.named, options, rank=group.rank(), world_size=group.size())
