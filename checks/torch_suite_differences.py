@@ -38,7 +38,6 @@ EXPLAINED = {
     "test_skip_all_reduce_unused_parameters": Difference(
         INTERNALS, "reads num_buckets_reduced from DDP's logging data", r"None is not 2"
     ),
-    "test_sync_bn_logged": Difference(INTERNALS, "reads has_sync_bn from DDP's logging data", r"sync_bn_logged\)"),
     "test_ddp_multiple_nested_unused_params_err_ignore_params": _UNUSED,
     "test_ddp_multiple_nested_unused_params_error": _UNUSED,
     "test_ddp_unused_params_rebuild_buckets_exception": _UNUSED,

@@ -49,6 +49,10 @@ def test_buckets_hold_one_kind_in_order_of_arrival():
     assert plan.groups == [(5,), (3, 2), (4, 1), (0,)]
 
 
+def test_a_huge_tensor_does_not_hold_up_those_before_it():
+    assert Plan(["a"] * 3, [30, 30, 500], cap=100).split(range(3)) == [(0, 1), (2,)]
+
+
 def test_only_a_large_load_from_one_rank_is_broadcast():
     plan = Plan(["a"] * 5, [1 << 19] * 5, cap=1 << 30)
     tail = plan.split_tail(np.array([1, 1, 1, 1, 0], bool), senders=np.array([2, 0, -1, 2, 0]))

@@ -75,6 +75,10 @@ class Plan:
         place = {}
         for place_of_index, index in enumerate(indices):
             kind, place[index] = self._kinds[index], place_of_index
+            # An embedding is huge and comes last. What is ready by then should not wait for it.
+            if self._sizes[index] >= self._cap and filled.get(kind, -1) >= self._first_cap:
+                closed.append(tuple(filling.pop(kind)))
+                del filled[kind]
             filling.setdefault(kind, []).append(index)
             filled[kind] = filled.get(kind, 0) + self._sizes[index]
             if filled[kind] >= (self._first_cap if small_start and not closed else self._cap):
