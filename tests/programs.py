@@ -126,7 +126,7 @@ _blocks = st.builds(
 programs = st.builds(
     Program,
     seed=st.integers(0, 2**31),
-    ranks=st.integers(2, 4),
+    ranks=st.sampled_from([2, 2, 2, 2, 3, 3, 4]),
     steps=st.sampled_from([3, 5, 5, 5, 9, 17]),  # The plan is reviewed after 1, 2, 4, 8 and 16 synchronisations.
     average=st.sampled_from(AVERAGES),
     blocks=st.lists(_blocks, min_size=1, max_size=5),
@@ -137,7 +137,7 @@ programs = st.builds(
     passes=st.sampled_from([[], [], [], [True], [False], [False, True]]),
     set_to_none=st.booleans(),
     buffers=st.booleans(),
-    bucket_cap_mb=st.sampled_from([1e-5, 3e-4, 1e-3, 25]),
+    bucket_cap_mb=st.sampled_from([1e-5, 3e-4, 1e-3, 1e-3, 25]),
     ddp_flag=st.sampled_from([None, "find_unused_parameters", "static_graph", "gradient_as_bucket_view"]),
     comm_hook=st.sampled_from([False, False, True]),
     overlap=st.sampled_from([True, True, True, False]),

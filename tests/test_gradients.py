@@ -396,6 +396,15 @@ def dropped_batches(turn):
     turn.backward(nothing if turn.chance(0.4) or turn.step == 5 else loss, explicit=True)
 
 
+@loop(ddp=SMALL_BUCKETS, steps=3)
+def dropped_second_pass_with_gradients_in_one_buffer(turn):
+    if turn.distributed:
+        first, second = turn.module.t[0].weight, turn.module.a[0].weight
+        first.grad, second.grad = first.new_zeros(2, WIDTH, WIDTH)
+    turn.backward(turn.loss("ta"))
+    turn.backward(turn.loss("ta") if turn.rank else None, explicit=True)
+
+
 @loop(others=lambda: {"norm": nn.BatchNorm1d(WIDTH)})
 def skipped_forwards_with_buffers(turn):
     def attempt():

@@ -31,7 +31,7 @@ class Member:
         self.divides_by_active_ranks = False  # As join(divide_by_initial_world_size=False) asks.
         self.peers_have_joined = False
         self.futures: list[Any] = []
-        self.siblings: weakref.WeakKeyDictionary[Member, list[tuple[int, int]]] = weakref.WeakKeyDictionary()
+        self.siblings: weakref.WeakKeyDictionary[Member, list[int]] = weakref.WeakKeyDictionary()
         self.synchronisation: object = None  # Keeps an interrupted one alive for as long as the model is.
 
     @property
@@ -52,10 +52,11 @@ class Member:
         """Start afresh after a synchronisation."""
         self.armed = self.local_by_choice = False
         self.model.watcher.reset()
+        self.model.stamp_gradients(range(len(self.model.parameters)))
         self.steps.restart()
         for sibling, shared in self.siblings.items():
-            sibling.model.watcher.marks[[theirs for _, theirs in shared]] = 0
-            self.model.stamps.share(sibling.model.stamps, shared)
+            sibling.model.watcher.marks[shared] = 0
+            sibling.model.stamp_gradients(shared)
         while self.futures:
             self.futures.pop().wait()
 
@@ -63,7 +64,7 @@ class Member:
         """Two wrappers may share parameters. What one has synchronised is then no longer pending in the other."""
         for one, two in ((self, other), (other, self)):
             theirs = two.model.inventory.index_of
-            if shared := [(mine, theirs[key]) for key, mine in one.model.inventory.index_of.items() if key in theirs]:
+            if shared := [theirs[key] for key in one.model.inventory.index_of if key in theirs]:
                 one.siblings[two] = shared
 
 

@@ -52,6 +52,12 @@ class SyncedModel:
             if self.watcher.rehook_all():
                 self.habits.forget_streams()
 
+    def stamp_gradients(self, indices: Iterable[int]) -> None:
+        """Call once all writing is done, since views of one buffer share a version."""
+        parameters = self.parameters
+        held = {index: gradient for index in indices if (gradient := parameters[index].grad) is not None}
+        self.stamps.stamp(held, list(held.values()))
+
     def unseen_gradients(self, indices: Iterable[int], written_in_place: bool) -> list[int]:
         """Of these parameters, to which no hook saw a gradient delivered, those that have a new one all the same."""
         gradients = ((index, self.parameters[index].grad) for index in indices)

@@ -177,7 +177,7 @@ class Reduction:
             parameter, slot = parameters[members[place]], slots[place]
             gradient = parameter.grad
             if gradient is None or gradient.layout is not _STRIDED:
-                gradient = parameter.grad = torch.empty_like(parameter, dtype=dtype) if in_place else slot.detach()
+                gradient = parameter.grad = torch.empty_like(parameter, dtype=dtype) if in_place else slot.data
             elif not in_place and type(gradient) is Tensor and gradient.dtype is dtype:
                 gradient.data = slot
             elif not in_place:
@@ -191,7 +191,6 @@ class Reduction:
         for place in np.flatnonzero(valid & (factors != 1)).tolist():
             slots[place].mul_(float(factors[place]))
         _torch.copy_all(targets, sources)
-        self.model.stamps.stamp(bucket.indices[valid].tolist(), results)
 
     def _reduce_sparse(self, indices: list[int], factors: Factors) -> None:
         if not indices:
@@ -199,5 +198,4 @@ class Reduction:
         layouts = [self.model.inventory.layouts[index] for index in indices]
         totals = sum_sparse(self._offers(indices), layouts, 1 / self._channel.size, self._group, self._channel)
         for index, total in zip(indices, totals):
-            gradient = self.model.parameters[index].grad = total * float(factors[index])
-            self.model.stamps.stamp([index], [gradient])
+            self.model.parameters[index].grad = total * float(factors[index])

@@ -1,7 +1,7 @@
 """Tell the gradients that a synchronisation left from those that were written by hand since."""
 
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
@@ -18,11 +18,6 @@ class Stamps:
     def stamp(self, indices: Collection[int], gradients: Sequence[Tensor]) -> None:
         self._tensors.update(zip(indices, map(weakref.ref, gradients)))
         self._versions.update(zip(indices, map(_torch.version_of, gradients)))
-
-    def share(self, other: "Stamps", pairs: Iterable[tuple[int, int]]) -> None:
-        for mine, theirs in pairs:
-            if mine in self._tensors:
-                other._tensors[theirs], other._versions[theirs] = self._tensors[mine], self._versions[mine]
 
     def is_same_tensor(self, index: int, gradient: Tensor) -> bool:
         return index in self._tensors and self._tensors[index]() is gradient
