@@ -92,7 +92,7 @@ def draw(ratios, path):
     axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
     axes.invert_yaxis()
-    axes.set_xlabel("gradpatch's step time over the fastest stock option's (median and quartiles)")
+    axes.set_xlabel("Step time over the best stock option's (median and quartiles)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 

@@ -198,15 +198,18 @@ def tied_weights(turn):
     turn.backward(turn.loss(turn.random.choices(["first", "second", "a"], k=2)))
 
 
+THIRD_TYPE = torch.cfloat if torch.__version__ >= "2.13" else torch.float  # An older DDP cannot wrap complex on gloo.
+
+
 def three_types():
-    return {"double_": nn.Linear(WIDTH, 2).double(), "complex_": nn.Linear(WIDTH, 2, dtype=torch.cfloat)}
+    return {"double_": nn.Linear(WIDTH, 2).double(), "third": nn.Linear(WIDTH, 2, dtype=THIRD_TYPE)}
 
 
 @loop(others=three_types, dtype=None, tolerance=1e-5)
 def mixed_dtypes(turn):
     def route(m, x):
         x = m.t(x)
-        return size_of(m.double_(x.double()) if turn.chance(0.5) else m.complex_(x.cfloat()))
+        return size_of(m.double_(x.double()) if turn.chance(0.5) else m.third(x.to(THIRD_TYPE)))
 
     turn.backward(turn.model(route, turn.batch()))
 
