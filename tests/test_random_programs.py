@@ -1,6 +1,7 @@
 """Random programs against the one-process reference. `--programs 10000` runs more of them."""
 
 import multiprocessing.connection
+import os
 import pickle
 import traceback
 
@@ -71,7 +72,9 @@ def from_numpy(sent):
 def serve(rank, pipe):
     groups = {size: dist.new_group(list(range(size))) for size in range(2, RANKS + 1)}
     log = record_collectives()
-    while pipe.poll(4 * SECONDS):  # It must end even if the test run is killed.
+    while multiprocessing.parent_process().pid == os.getppid():  # It must end even if the test run is killed.
+        if not pipe.poll(1):
+            continue
         program, expected = pickle.loads(pipe.recv_bytes())
         expected = [list(map(from_numpy, totals)) for totals in expected]
         log.clear()

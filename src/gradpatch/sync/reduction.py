@@ -25,6 +25,7 @@ from gradpatch.sync.watch import GIVEN, NOT_GIVEN, SENT
 
 _ABSENT, _DENSE, _SPARSE = 0, 1, 2
 _STRIDED = torch.strided
+_SENDING = "the other ranks to take a bucket of gradients"
 Factors = NDArray[np.float64]
 
 
@@ -119,7 +120,7 @@ class Reduction:
             else:
                 bucket.claim_buffer()
             factors[bucket.indices] = 1
-            with self._channel.waiting_for("a bucket of gradients to leave"):
+            with self._channel.waiting_for(_SENDING):
                 work = dist.broadcast(bucket.buffer, dist.get_global_rank(self._group, sender), self._group, True)
             self._track(bucket, work.wait)
         return [bucket for bucket, _ in tail]
@@ -156,7 +157,7 @@ class Reduction:
         with torch.no_grad():
             bucket.pack(gradients, 1 if hook else 1 / self._channel.size)  # Dividing first keeps fp16 in range.
             if hook is None:
-                with self._channel.waiting_for("a bucket of gradients to leave"):
+                with self._channel.waiting_for(_SENDING):
                     wait = dist.all_reduce(bucket.buffer, group=self._group, async_op=True).wait
             else:
                 wait = hook.send(bucket, number, last, [self.model.parameters[index] for index in bucket.members])
