@@ -45,11 +45,14 @@ class Channel:
         """Whether these collectives are independent of the order of those on DDP's group."""
         return self._twin is not None
 
+    def require_in_step(self) -> None:
+        if self.failure is not None:
+            raise GradPatchError(f"The ranks are out of step after an earlier failure. {self.failure}")
+
     @contextlib.contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
         """Say what a failed collective was for. The ranks are out of step from then on, so nothing more is tried."""
-        if self.failure is not None:
-            raise GradPatchError(f"The ranks are out of step after an earlier failure. {self.failure}")
+        self.require_in_step()
         try:
             yield
         except (GradPatchError, torch.cuda.OutOfMemoryError):

@@ -135,6 +135,7 @@ class Replica(Member):
         elif threading.get_ident() != self._training_thread:  # An evaluation beside training is none of our business.
             return
         self.serve(wrapper)
+        self.roster.channel.require_in_step()
         coordinator.require_not_interrupted()
         latest_on_cpu.clear()
         self.forwards += 1
