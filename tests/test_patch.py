@@ -106,7 +106,8 @@ def test_a_plain_module_is_counted_after_it_moves():
 def test_a_plain_module_is_freed_and_can_be_scripted():
     model = gradpatch.patch(nn.Sequential(nn.Linear(2, 2)))
     model(torch.ones(2)).sum().backward()
-    assert_close(torch.jit.script(copy.deepcopy(model))(torch.ones(2)), model(torch.ones(2)))
+    if hasattr(torch.jit, "script"):  # The newest torch has no TorchScript.
+        assert_close(torch.jit.script(copy.deepcopy(model))(torch.ones(2)), model(torch.ones(2)))
     weight = weakref.ref(model[0].weight)
     del model
     gc.collect()
