@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -75,6 +76,7 @@ def _collect(pipes, seconds, may_die):
 
 
 def _rank_main(work, rank, ranks, port, store, seconds, group_timeout, pipe):
+    gc.freeze()  # A collection would walk, and so copy, every page that the fork shares.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     if seconds:
@@ -86,9 +88,8 @@ def _rank_main(work, rank, ranks, port, store, seconds, group_timeout, pipe):
         pipe.send_bytes(pickle.dumps((None, work(rank))))
     except BaseException:
         pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
-    time.sleep(
-        group_timeout + (seconds or 0)
-    )  # Stay connected, so that no peer reports this exit in place of the cause.
+    # Stay connected, so that no peer reports this exit in place of the cause.
+    time.sleep(group_timeout + (seconds or 0))
 
 
 def free_port():

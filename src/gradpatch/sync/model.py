@@ -65,8 +65,7 @@ class SyncedModel:
         return [i for i, g in gradients if g is not None and holds_news(i, g, written_in_place or i in passed)]
 
     def start_progress(self) -> Progress:
-        progress = Progress(self.watcher, self.habits, self.plan.groups, self._bucket_of)
-        return progress
+        return Progress(self.watcher, self.habits, self.plan.groups, self._bucket_of)
 
     def tail_buckets(self, members: Mask, senders: NDArray[np.intp]) -> list[tuple[Bucket, int | None]]:
         """Buckets for this step alone. The last step's are kept, for a model that is never overlapped."""
