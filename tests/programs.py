@@ -32,6 +32,7 @@ class Program:
     average: str
     blocks: list[Block]
     models: int
+    models_share_blocks: bool
     shuffled: bool
     ignore_output: float
     drop: float
@@ -47,6 +48,9 @@ class Program:
     def training(self, group=None):
         torch.manual_seed(self.seed)
         modules = nn.ModuleList(self._module() for _ in range(self.models))
+        if self.models_share_blocks:
+            for name in ("layer0", "layer1", "table"):
+                setattr(modules[-1], name, getattr(modules[0], name))
         return Training(
             modules,
             self._step,
@@ -131,6 +135,7 @@ programs = st.builds(
     average=st.sampled_from(AVERAGES),
     blocks=st.lists(_blocks, min_size=1, max_size=5),
     models=st.sampled_from([1, 1, 1, 2]),
+    models_share_blocks=st.booleans(),
     shuffled=st.booleans(),
     ignore_output=_mishaps,
     drop=_mishaps,

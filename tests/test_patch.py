@@ -189,34 +189,6 @@ def test_buckets_leave_while_backward_runs(overlap, checkpointed):
     assert on_ranks(work) == [(3 if overlap else 0, 4)] * 2
 
 
-def test_a_gradient_that_the_user_keeps_is_never_overwritten():
-    def work(rank):
-        model, _ = patched_layers()
-        kept = []
-        for step in range(6):
-            model.zero_grad()
-            loss_of(model, "ta", 2 * step + rank).backward()
-            gradient = model.module.a[0].weight.grad
-            kept.append((gradient[0] if step % 2 else gradient.detach_(), gradient.clone()))
-        assert all(torch.equal(held, value[0] if step % 2 else value) for step, (held, value) in enumerate(kept))
-
-    on_ranks(work)
-
-
-def test_gradients_in_the_users_own_buffer_stay_there():
-    def work(rank):
-        model, _ = patched_layers("t")
-        flat = torch.zeros(WIDTH * WIDTH + WIDTH)
-        layer = model.module.t[0]
-        layer.weight.grad, layer.bias.grad = flat[WIDTH:].view(WIDTH, WIDTH), flat[:WIDTH]
-        for _ in range(3):
-            flat.zero_()
-            loss_of(model, "t", rank).backward()
-            assert_close(flat[:WIDTH], mean_gradients(model.module, [("t", 0), ("t", 1)])["t.0.bias"])
-
-    on_ranks(work)
-
-
 def test_buffers_are_still_broadcast_once_at_each_forward():
     def work(rank):
         module = Layers("t")

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradpatch
 from ranks import assert_replicas_equal, on_ranks
-from reference import AVERAGES, SMALL_BUCKETS, Layers, Training, loss_of, one_head_each, patched_layers, size_of
+from reference import AVERAGES, SMALL_BUCKETS, WIDTH, Layers, Training, loss_of, one_head_each, patched_layers, size_of
 
 
 def pair():
@@ -90,6 +90,17 @@ def test_wrappers_that_share_a_layer(average):
     modules = pair()
     modules[1].t = modules[0].t
     Training(modules, first_cut_off_on_some_ranks, wrap=wrap_each).check(average)
+
+
+@pytest.mark.parametrize("average", AVERAGES)
+def test_wrappers_that_share_a_large_layer_that_one_rank_uses(average):
+    def step(turn):
+        names = ["t", "large"] if turn.rank == turn.step % 3 else ["t"]
+        turn.backward(sum(size_of(model(Layers.through, names, turn.batch())) for model in turn.model))
+
+    modules = pair()
+    modules[0].large = modules[1].large = nn.Linear(WIDTH, 33_000)  # Large enough to be broadcast.
+    Training(modules, step, ranks=3, steps=4, wrap=wrap_each).check(average)
 
 
 def test_sub_groups_leave_new_group_working():

@@ -12,6 +12,8 @@ from gradpatch.sync.plan import Group
 
 # On a CPU, a gradient this large is worth a call of its own that copies and scales it in one pass.
 _LARGE_ELEMENTS = 1 << 15
+# One kept gradient keeps its whole buffer alive. A loop that does so this often gets copies from then on.
+_MOST_BUFFERS_LOST = 2
 
 
 class Bucket:
@@ -30,6 +32,11 @@ class Bucket:
         self._layouts = [layouts[index] for index in self.members]
         self._small_slots, self._small_elements = len(small), sum(layouts[index].numel for index in small)
         self._own_users: int | None = None
+        self._buffers_lost = 0
+
+    @property
+    def lends_slots(self) -> bool:
+        return self._buffers_lost < _MOST_BUFFERS_LOST
 
     def pack(self, gradients: Sequence[Tensor | None], scale: float) -> None:
         """Fill the slots with the scaled gradients, and with zeros where there is none."""
@@ -48,9 +55,12 @@ class Bucket:
             self.buffer[: self._small_elements].mul_(scale)
 
     def claim_buffer(self) -> None:
-        """Reuse the last buffer, unless it is still some gradient's memory."""
-        if self._own_users is not None and _torch.storage_users(self.buffer) == self._own_users:
-            return
+        """Reuse the last buffer, unless it is still some gradient's memory, here or in another process."""
+        if self._own_users is not None:
+            exported = self.buffer.is_cpu and self.buffer.is_shared()
+            if not exported and _torch.storage_users(self.buffer) == self._own_users:
+                return
+            self._buffers_lost += 1
         first = self._layouts[0]
         buffer = torch.empty(sum(layout.numel for layout in self._layouts), dtype=first.dtype, device=first.device)
         slots, offset = [], 0

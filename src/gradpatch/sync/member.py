@@ -14,6 +14,7 @@ from gradpatch.errors import GradPatchError
 from gradpatch.options import Options
 from gradpatch.sync.channel import Channel
 from gradpatch.sync.model import SyncedModel
+from gradpatch.sync.plan import Mask
 from gradpatch.sync.steps import StepLog
 
 
@@ -66,6 +67,11 @@ class Member:
             theirs = two.model.inventory.index_of
             if shared := [theirs[key] for key in one.model.inventory.index_of if key in theirs]:
                 one.siblings[two] = shared
+
+    def shared_with(self, other: "Member", chosen: Mask) -> list[int]:
+        """The other's indices of those of its parameters that are among the chosen ones of this model."""
+        mine, theirs = self.model.inventory.index_of, other.model.parameters
+        return [index for index in self.siblings.get(other, ()) if chosen[mine[id(theirs[index])]]]
 
 
 @dataclass

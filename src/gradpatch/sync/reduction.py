@@ -30,13 +30,16 @@ Factors = NDArray[np.float64]
 
 
 class Reduction:
-    def __init__(self, model: SyncedModel, group: dist.ProcessGroup, channel: Channel) -> None:
+    def __init__(
+        self, model: SyncedModel, group: dist.ProcessGroup, channel: Channel, before_writing: Callable[[], None]
+    ) -> None:
         self.model = model
         self.sent_early = 0
         self.given_here: Mask = np.zeros(len(model.parameters), bool)
         # Somebody may rely on the memory of a gradient from before this backward, so it is written in place.
         self.inherited: Mask = np.frombuffer(bytes([p.grad is not None for p in model.parameters]), bool)
-        self._group, self._channel = group, channel
+        self.averaged_elsewhere: list[int] = []  # By another wrapper that has them too, since the census.
+        self._group, self._channel, self._before_writing = group, channel, before_writing
         self._in_flight: deque[tuple[Bucket, Callable[[], Any]]] = deque()
 
     @property
@@ -74,6 +77,7 @@ class Reduction:
     def complete(self, census: ModelCensus, world: int) -> None:
         """Reduce what is still missing and put the averages into `.grad`. `world` is the divisor of that average."""
         model, given = self.model, census.given > 0
+        given[self.averaged_elsewhere] = False
         dense = given & (census.dense > 0)
         on_time = dense & model.plan.members & (census.late == 0) if self.sent_early else np.zeros_like(dense)
         divisors = np.maximum(census.given, 1) if model.over_contributors else np.full(len(given), world)
@@ -120,8 +124,9 @@ class Reduction:
             else:
                 bucket.claim_buffer()
             factors[bucket.indices] = 1
+            as_bytes = bucket.buffer.view(torch.uint8)  # An older gloo broadcasts no complex numbers.
             with self._channel.waiting_for(_SENDING):
-                work = dist.broadcast(bucket.buffer, dist.get_global_rank(self._group, sender), self._group, True)
+                work = dist.broadcast(as_bytes, dist.get_global_rank(self._group, sender), self._group, True)
             self._track(bucket, work.wait)
         return [bucket for bucket, _ in tail]
 
@@ -172,8 +177,8 @@ class Reduction:
         """Give each parameter its slot while the oldest bucket in flight, if any, still travels. Then wait for it."""
         parameters, members, slots = self.model.parameters, bucket.members, bucket.slots
         valid, factors = valid[bucket.indices], factors[bucket.indices]
-        in_place, dtype = self.model.restrided or bool(self.inherited[bucket.indices].any()), bucket.buffer.dtype
-        targets, sources, results = [], [], []
+        in_place = self.model.restrided or not bucket.lends_slots or bool(self.inherited[bucket.indices].any())
+        dtype, targets, sources, results = bucket.buffer.dtype, [], [], []
         for place in (places := np.flatnonzero(valid).tolist()):
             parameter, slot = parameters[members[place]], slots[place]
             gradient = parameter.grad
@@ -187,6 +192,8 @@ class Reduction:
             results.append(gradient)
         if in_place:
             targets, sources = results, [slots[place] for place in places]
+        if targets:
+            self._before_writing()
         if self._in_flight:
             self._wait_for_next()
         for place in np.flatnonzero(valid & (factors != 1)).tolist():

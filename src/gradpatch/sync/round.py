@@ -9,12 +9,13 @@
 import itertools
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 from gradpatch.errors import GradPatchWarning
 from gradpatch.sync import verdicts
+from gradpatch.sync.aliases import make_writable
 from gradpatch.sync.census import Census, ModelCensus, ModelFact, RankFact
 from gradpatch.sync.member import Member, Roster
 from gradpatch.sync.overlap import Overlap
@@ -31,7 +32,7 @@ class Round:
         # Warnings and alarms may raise, so they wait until every group is done.
         self.afterwards: list[Callable[[], None]] = []
         self._members = roster.members  # None of them may be freed half way.
-        self._reductions = _Reductions()
+        self._reductions = _Reductions(self._members)
         self.overlap = Overlap(roster, self._reductions.__getitem__, hold)
 
     def want(self, member: Member) -> None:
@@ -116,6 +117,8 @@ class Round:
                 self._give_up(error)
                 raise
             self.contributed.add(member)
+            for sibling, _ in present:
+                self._reductions[sibling].averaged_elsewhere += member.shared_with(sibling, census.given > 0)
         for member in self._members:
             member.passed_over = True
         for member, census in present:
@@ -150,12 +153,14 @@ class Round:
 class _Reductions(dict[Member, Reduction]):
     """Made on first use, which is before backward changes any gradient."""
 
-    def __init__(self) -> None:
+    def __init__(self, members: list[Member]) -> None:
         self.accumulating: set[Member] = set()
+        # Once in a round, and across models, since one model's gradient may lie in another's.
+        self._before_writing = cache(lambda: make_writable(p for member in members for p in member.model.parameters))
 
     def __missing__(self, member: Member) -> Reduction:
         gradients = (parameter.grad for parameter in member.model.parameters)
         if member.steps.is_accumulating and any(map(member.model.stamps.is_unchanged, itertools.count(), gradients)):
             self.accumulating.add(member)
-        reduction = self[member] = Reduction(member.model, member.group, member.roster.channel)
+        reduction = self[member] = Reduction(member.model, member.group, member.roster.channel, self._before_writing)
         return reduction

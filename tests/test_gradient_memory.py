@@ -1,0 +1,149 @@
+"""Whose memory a gradient lies in: the user's, a bucket's, or another gradient's."""
+
+import multiprocessing
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from ranks import on_ranks
+from reference import AVERAGES, WIDTH, Layers, Training, loss_of, mean_gradients, patched_layers, size_of
+
+
+def test_a_gradient_that_the_user_keeps_is_never_overwritten():
+    def work(rank):
+        model, _ = patched_layers()
+        kept = []
+        for step in range(6):
+            model.zero_grad()
+            loss_of(model, "ta", 2 * step + rank).backward()
+            gradient = model.module.a[0].weight.grad
+            kept.append((gradient[0] if step % 2 else gradient.detach_(), gradient.clone()))
+        assert all(torch.equal(held, value[0] if step % 2 else value) for step, (held, value) in enumerate(kept))
+
+    on_ranks(work)
+
+
+def test_gradients_in_the_users_own_buffer_stay_there():
+    def work(rank):
+        model, _ = patched_layers("t")
+        flat = torch.zeros(WIDTH * WIDTH + WIDTH)
+        layer = model.module.t[0]
+        layer.weight.grad, layer.bias.grad = flat[WIDTH:].view(WIDTH, WIDTH), flat[:WIDTH]
+        for _ in range(3):
+            flat.zero_()
+            loss_of(model, "t", rank).backward()
+            assert_close(flat[:WIDTH], mean_gradients(model.module, [("t", 0), ("t", 1)])["t.0.bias"])
+
+    on_ranks(work)
+
+
+def test_gradients_that_interleave_in_the_users_buffer_stay_there():
+    def work(rank):
+        model, _ = patched_layers("t a")
+        columns = torch.zeros(WIDTH, 2)
+        model.module.t[0].bias.grad, model.module.a[0].bias.grad = columns.unbind(1)
+        with pytest.warns(UserWarning, match="layout contract"):
+            loss_of(model, "ta", rank).backward()
+        want = mean_gradients(model.module, [("ta", 0), ("ta", 1)])
+        assert_close(columns, torch.stack([want["t.0.bias"], want["a.0.bias"]], 1))
+
+    on_ranks(work)
+
+
+def test_a_gradient_sent_to_another_process_is_never_overwritten():
+    def work(rank):
+        model, _ = patched_layers()
+        for step in range(4):
+            model.zero_grad()
+            loss_of(model, "ta", 2 * step + rank).backward()
+            if step == 2:
+                ours, theirs = multiprocessing.Pipe()
+                value = model.module.a[0].bias.grad.clone()
+                logger = multiprocessing.get_context("fork").Process(target=report_later, args=(theirs,))
+                logger.start()
+                ours.send(model.module.a[0].bias.grad)
+                ours.recv()
+        ours.send("now")
+        assert ours.recv() == value.tolist()
+        logger.join()
+
+    def report_later(pipe):
+        gradient = pipe.recv()
+        pipe.send("received")
+        pipe.recv()
+        pipe.send(gradient.tolist())
+
+    on_ranks(work)
+
+
+def test_a_history_of_one_small_gradient_does_not_keep_a_bucket_for_each_step():
+    def work(rank):
+        model, _ = patched_layers("t a")
+        history = []
+        for step in range(12):
+            model.zero_grad()
+            loss_of(model, "ta", 2 * step + rank).backward()
+            history.append(model.module.a[0].bias.grad.detach())
+        assert_close(history[-1], mean_gradients(model.module, [("ta", 22), ("ta", 23)])["a.0.bias"])
+        assert sum(kept.untyped_storage().nbytes() > kept.nbytes for kept in history) <= 3
+
+    on_ranks(work)
+
+
+# Autograd keeps a view as `.grad` where it can. Each route makes such views, which differ between the ranks.
+
+
+def stacked(m, x, rank):
+    return x + torch.stack([m.rows[rank], m.rows[rank + 1]]).sum(0)
+
+
+def one_inside_another(m, x, rank):
+    parts = torch.cat([m.rows[rank], m.rows[rank + 1], m.rows[3]]).view(3, WIDTH)
+    return x + parts + m.whole.view(3, WIDTH)
+
+
+def dense_beside_sparse(m, x, rank):
+    return x + m.table(torch.arange(3) + rank) + m.whole.view(3, WIDTH)
+
+
+def conjugated(m, x, rank):
+    return x * m.phases.conj()
+
+
+def negated(m, x, rank):
+    return x * torch.complex(*m.scalars).conj() * m.phases
+
+
+@pytest.mark.parametrize("average", AVERAGES)
+@pytest.mark.parametrize("first", [True, False], ids=["in the local pass", "in the last pass"])
+@pytest.mark.parametrize("route", [stacked, one_inside_another, dense_beside_sparse, conjugated, negated])
+def test_gradients_that_are_views_under_accumulation(route, first, average):
+    def backward(turn, routed):
+        output = turn.model(lambda m, x: route(m, m.t(x), turn.rank) if routed else m.t(x), turn.batch())
+        turn.backward(size_of(output))
+
+    def step(turn):
+        with turn.no_sync():
+            backward(turn, first)
+        backward(turn, not first)
+
+    module = Layers(
+        "t",
+        rows=nn.ParameterList(torch.randn(WIDTH) for _ in range(4)),
+        whole=nn.Parameter(torch.randn(3 * WIDTH)),
+        table=nn.Embedding(4, WIDTH, sparse=True),
+        scalars=nn.ParameterList(torch.randn(()) for _ in range(2)),
+    ).double()
+    module.phases = nn.Parameter(torch.randn(WIDTH, dtype=torch.complex128))
+    Training(module, step, steps=3, dtype=None).check(average)
+
+
+def test_a_large_complex_gradient_from_one_rank():
+    def step(turn):
+        turn.backward(size_of(turn.model(lambda m, x: m.t(x.real) * (m.phases if turn.rank else 1), turn.batch())))
+
+    module = Layers("t").double()
+    module.phases = nn.Parameter(torch.randn(14_000, 1, WIDTH, dtype=torch.complex128))
+    Training(module, step, steps=2, dtype=None).check()
