@@ -97,6 +97,7 @@ class Training:
     dtype: torch.dtype | None = torch.float64
     tolerance: float = 1e-10
     zeros_for_none: bool = False
+    same_strides: bool = True
     seed: int = 0
 
     def check(self, average="world"):
@@ -155,7 +156,8 @@ class Training:
         assert (got is None) == (want is None), f"{where} is {got}, not {want}"
         if got is not None:
             assert self.zeros_for_none or got.layout == want.layout, f"{where} has layout {got.layout}"
-            assert got.is_sparse or got.stride() == parameter.stride(), f"{where} has other strides than its parameter"
+            if self.same_strides and not got.is_sparse:
+                assert got.stride() == parameter.stride(), f"{where} has other strides than its parameter"
             close = torch.allclose(got.to_dense(), want.to_dense(), rtol=self.tolerance, atol=self.tolerance)
             assert close, f"{where} is {got}, not {want}"
 

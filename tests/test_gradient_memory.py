@@ -5,8 +5,10 @@ import multiprocessing
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+import gradpatch
 from ranks import on_ranks
 from reference import AVERAGES, WIDTH, Layers, Training, loss_of, mean_gradients, patched_layers, size_of
 
@@ -147,3 +149,44 @@ def test_a_large_complex_gradient_from_one_rank():
     module = Layers("t").double()
     module.phases = nn.Parameter(torch.randn(14_000, 1, WIDTH, dtype=torch.complex128))
     Training(module, step, steps=2, dtype=None).check()
+
+
+def one_tensor_for_two(m, x, rank):
+    return x + (m.rows[0] + m.rows[1 + rank])
+
+
+def expanded(m, x, rank):
+    return x * m.rows[rank].sum()
+
+
+def with_gaps(m, x, rank):
+    first, second = torch.cat([m.blocks[0], m.blocks[1]], 1), torch.cat([m.blocks[2], m.blocks[3]], 1)
+    return x[:, :4] * (first + second if rank else first)
+
+
+@pytest.mark.parametrize("route", [one_tensor_for_two, expanded, with_gaps, stacked])
+def test_gradients_set_by_hand_that_share_memory(route):
+    def step(turn):
+        parameters = list(turn.module.parameters())
+        loss = size_of(turn.model(lambda m, x: route(m, m.t(x), turn.rank), turn.batch()))
+        for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters, allow_unused=True)):
+            parameter.grad = gradient
+        turn.backward(None, explicit=True)
+
+    rows, blocks = ([torch.randn(shape) for _ in range(4)] for shape in [(WIDTH,), (3, 2)])
+    module = Layers("t", rows=nn.ParameterList(rows), blocks=nn.ParameterList(blocks))
+    Training(module, step, steps=3, same_strides=False).check()
+
+
+def test_a_gradient_outside_the_model_is_left_alone():
+    def work(rank):
+        model = gradpatch.patch(DistributedDataParallel(Layers("", inside=nn.Parameter(torch.ones(2)))))
+        outside, history = torch.ones(2, requires_grad=True), []
+        for _ in range(7):
+            model.zero_grad()
+            outside.grad = None
+            model(lambda m: ((m.inside.view(1, 2) + outside.view(1, 2)) * (rank + 1)).square().sum()).backward()
+            history.append(model.module.inside.grad)
+            assert (outside.grad.tolist(), history[-1].tolist()) == ([4 * (rank + 1) ** 2] * 2, [10, 10])
+
+    on_ranks(work)

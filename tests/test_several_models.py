@@ -1,12 +1,17 @@
 """Several wrappers in one backward, on one group or on several."""
 
+import contextlib
+import copy
 import gc
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
 
 import gradpatch
 from ranks import assert_replicas_equal, on_ranks
@@ -87,9 +92,7 @@ def test_a_group_for_each_wrapper(step):
 
 @pytest.mark.parametrize("average", AVERAGES)
 def test_wrappers_that_share_a_layer(average):
-    modules = pair()
-    modules[1].t = modules[0].t
-    Training(modules, first_cut_off_on_some_ranks, wrap=wrap_each).check(average)
+    Training(sharing_pair(), first_cut_off_on_some_ranks, wrap=wrap_each).check(average)
 
 
 @pytest.mark.parametrize("average", AVERAGES)
@@ -101,6 +104,62 @@ def test_wrappers_that_share_a_large_layer_that_one_rank_uses(average):
     modules = pair()
     modules[0].large = modules[1].large = nn.Linear(WIDTH, 33_000)  # Large enough to be broadcast.
     Training(modules, step, ranks=3, steps=4, wrap=wrap_each).check(average)
+
+
+def sharing_pair():
+    torch.manual_seed(0)
+    modules = pair()
+    modules[1].t = modules[0].t
+    return modules
+
+
+@pytest.mark.parametrize("first_has_a_loss", [False, True])
+def test_a_local_pass_reaches_a_layer_of_an_armed_wrapper_on_one_rank(first_has_a_loss):
+    def step(turn):
+        first, second = turn.model
+        earlier = size_of(first(Layers.through, "ta", turn.batch()))
+        with second.no_sync() if turn.distributed else contextlib.nullcontext():
+            size_of(second(Layers.through, "tb" if turn.rank else "b", turn.batch())).backward()
+        loss = size_of(second(Layers.through, "tb", turn.batch()))
+        turn.backward(loss + earlier if first_has_a_loss else loss)
+
+    Training(sharing_pair(), step, steps=4, wrap=wrap_each).check()
+
+
+def test_join_refuses_to_shrink_what_another_wrapper_has_averaged():
+    def work(rank):
+        models = wrap_each(sharing_pair(), {})
+        optimizer = torch.optim.SGD(models.parameters(), lr=0.1)
+        with pytest.raises(gradpatch.GradPatchError, match="two wrappers that share"), Join(list(models)):
+            for _ in range(1 + rank):
+                optimizer.zero_grad()
+                for model in models:
+                    loss_of(model, "ta", rank).backward()
+                optimizer.step()
+
+    on_ranks(work)
+
+
+def test_join_and_zero_beside_an_idle_wrapper_that_shares_a_layer():
+    def work(rank):
+        _, model = models = wrap_each(sharing_pair(), {})
+        plain = copy.deepcopy(model.module)
+        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+        with Join([model, zero]):
+            for step in range(1 + 3 * rank):
+                zero.zero_grad()
+                loss_of(model, "tb", 2 * step + rank).backward()
+                zero.step()
+        optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+        for step in range(4):
+            optimizer.zero_grad()
+            for active in [1] if step else [0, 1]:
+                (loss_of(plain, "tb", 2 * step + active) / 2).backward()
+            optimizer.step()
+        assert_close(model.module.state_dict(), plain.state_dict())
+        assert_replicas_equal(models)
+
+    on_ranks(work)
 
 
 def test_sub_groups_leave_new_group_working():

@@ -1,29 +1,67 @@
-"""Make gradients safe to write into. Autograd may keep a view of some other gradient as a parameter's `.grad`."""
+"""Make gradients safe to write into. What autograd gives may be a view of some other gradient, or the same tensor."""
 
 from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
 def make_writable(parameters: Iterable[Tensor]) -> None:
-    """Give memory of its own to each gradient that overlaps another, or whose sign or conjugate is only a flag."""
-    gradients = {id(gradient): gradient for p in parameters if type(gradient := p.grad) is Tensor}.values()
-    dense = [gradient for gradient in gradients if gradient.layout is torch.strided]
-    for gradient in gradients:
-        if gradient.is_sparse or gradient.is_conj() or gradient.is_neg():  # Sparse values may be such a view too.
+    """Give memory of its own to each gradient that needs it. The others stay where the user may have put them."""
+    dense: dict[int, Tensor] = {}
+    for parameter in {id(parameter): parameter for parameter in parameters}.values():
+        if type(gradient := parameter.grad) is not Tensor:
+            continue
+        if id(gradient) in dense:
+            parameter.grad = gradient.clone()
+        # The values of a sparse gradient may be such a view too. A lazy conjugate or sign cannot be written in bulk.
+        elif gradient.layout is not torch.strided or gradient.is_conj() or gradient.is_neg() or _is_expanded(gradient):
             gradient.data = gradient.clone()
-    for gradient in _overlapping(dense):
-        # A tensor with gaps lies between its neighbours, not on them. Its clone has other strides.
-        if (own := gradient.clone()).stride() == gradient.stride():
-            gradient.data = own
+        else:
+            dense[id(gradient)] = gradient
+    for gradient in _overlapping(list(dense.values())):
+        gradient.data = gradient.clone()
+
+
+def _is_expanded(gradient: Tensor) -> bool:
+    return not gradient.is_contiguous() and any(
+        n > 1 and not step for n, step in zip(gradient.shape, gradient.stride())
+    )
 
 
 def _overlapping(gradients: list[Tensor]) -> list[Tensor]:
-    """Those that start inside one with a lower address."""
+    """Those that have an element in common with one at a lower address."""
+    gradients = sorted(gradients, key=Tensor.data_ptr)
     starts = np.array(list(map(Tensor.data_ptr, gradients)), np.uint64)
-    ends = starts + np.array([gradient.nbytes for gradient in gradients], np.uint64)
-    order = np.argsort(starts)
-    inside = starts[order[1:]] < np.maximum.accumulate(ends[order[:-1]])
-    return [gradients[index] for index in order[1:][inside].tolist()]
+    ends = starts + np.array(list(map(_extent, gradients)), np.uint64)
+    suspects = np.flatnonzero(starts[1:] < np.maximum.accumulate(ends[:-1])) + 1
+    return [
+        gradients[later]
+        for later in suspects.tolist()
+        if any(
+            np.shares_memory(_footprint(gradients[later]), _footprint(gradients[earlier]))
+            for earlier in np.flatnonzero(ends[:later] > starts[later]).tolist()
+        )
+    ]
+
+
+def _extent(gradient: Tensor) -> int:
+    if gradient.is_contiguous():
+        return gradient.nbytes
+    return (1 + sum((n - 1) * step for n, step in zip(gradient.shape, gradient.stride()))) * gradient.itemsize
+
+
+def _footprint(gradient: Tensor) -> NDArray[Any]:
+    """An array at the gradient's addresses, since numpy can tell interleaving from overlap. It must never be read."""
+    interface = {
+        "version": 3,
+        "data": (gradient.data_ptr(), True),
+        "typestr": f"|V{gradient.itemsize}",
+        "shape": tuple(gradient.shape),
+        "strides": tuple(step * gradient.itemsize for step in gradient.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -61,12 +61,11 @@ def _checked(closure: Callable[..., Any], optimizer: Optimizer, guarded: list[Re
 
 @_torch.never_compiled
 def _check_all(optimizer: Optimizer, guarded: list[Replica]) -> None:
+    shadows = _lend_shadowed_gradients(optimizer, guarded) if isinstance(optimizer, Joinable) else []
     for replica in guarded:
-        if replica.shadowed_gradients is not None and isinstance(optimizer, Joinable):
-            _lend_shadowed_gradients(optimizer, replica, replica.shadowed_gradients)
-        elif replica.in_no_sync and not replica.armed:
+        if replica.in_no_sync and not replica.armed:
             replica.steps.excuse()  # Local SGD
-        else:
+        elif replica not in shadows:
             _check(optimizer, replica)
         replica.steps.count_step(optimizer)
 
@@ -121,10 +120,20 @@ def _call_the_roll(replica: Replica) -> None:
     replica.model.stamps.stamp(unseen, gradients)
 
 
-def _lend_shadowed_gradients(optimizer: Optimizer, replica: Replica, gradients: list[Tensor | None]) -> None:
+def _lend_shadowed_gradients(optimizer: Optimizer, guarded: list[Replica]) -> list[Replica]:
     """Under join(), a finished rank still updates its shard of a ZeroRedundancyOptimizer for the others."""
-    _loans.append((optimizer, replica, replica.model.swap_gradients(gradients)))
-    replica.shadowed_gradients = None
+    shadows = {replica: gradients for replica in guarded if (gradients := replica.shadowed_gradients) is not None}
+    reduced = {
+        id(parameter): gradient
+        for replica, gradients in shadows.items()
+        for parameter, gradient in zip(replica.model.parameters, gradients)
+        if gradient is not None
+    }
+    for replica in shadows:
+        stale = replica.model.swap_gradients([reduced.get(id(parameter)) for parameter in replica.model.parameters])
+        _loans.append((optimizer, replica, stale))
+        replica.shadowed_gradients = None
+    return list(shadows)
 
 
 @_torch.never_compiled

@@ -40,6 +40,17 @@ class Member:
         return not (self.divides_by_active_ranks or self.model.over_contributors)
 
     @property
+    def is_accumulating(self) -> bool:
+        """Whether some gradient holds the result of an earlier synchronisation, which no optimizer has used yet."""
+        holders = [(self, range(len(self.model.parameters))), *self.siblings.items()]
+        return any(
+            holder.model.stamps.is_unchanged(index, holder.model.parameters[index].grad)
+            for holder, indices in holders
+            if holder.steps.is_accumulating
+            for index in indices
+        )
+
+    @property
     def broadcasts_buffers(self) -> bool:
         """Whether the next forward will. DDP leaves the broadcast out after a forward under no_grad or no_sync."""
         return (wrapper := self.wrapper()) is None or bool(wrapper.require_forward_param_sync)

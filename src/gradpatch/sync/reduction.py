@@ -177,23 +177,25 @@ class Reduction:
         """Give each parameter its slot while the oldest bucket in flight, if any, still travels. Then wait for it."""
         parameters, members, slots = self.model.parameters, bucket.members, bucket.slots
         valid, factors = valid[bucket.indices], factors[bucket.indices]
-        in_place = self.model.restrided or not bucket.lends_slots or bool(self.inherited[bucket.indices].any())
-        dtype, targets, sources, results = bucket.buffer.dtype, [], [], []
-        for place in (places := np.flatnonzero(valid).tolist()):
+        inherited, dtype = self.inherited[bucket.indices].tolist(), bucket.buffer.dtype
+        if any(inherited):
+            self._before_writing()
+        lends = bucket.lends_slots and not self.model.restrided and not any(inherited)
+        targets, sources = [], []
+        for place in np.flatnonzero(valid).tolist():
             parameter, slot = parameters[members[place]], slots[place]
             gradient = parameter.grad
             if gradient is None or gradient.layout is not _STRIDED:
-                gradient = parameter.grad = torch.empty_like(parameter, dtype=dtype) if in_place else slot.data
-            elif not in_place and type(gradient) is Tensor and gradient.dtype is dtype:
+                gradient = parameter.grad = slot.data if lends else torch.empty_like(parameter, dtype=dtype)
+                if lends:
+                    continue
+            elif lends and type(gradient) is Tensor and gradient.dtype is dtype:
                 gradient.data = slot
-            elif not in_place:
-                targets.append(gradient)
-                sources.append(slot)
-            results.append(gradient)
-        if in_place:
-            targets, sources = results, [slots[place] for place in places]
-        if targets:
-            self._before_writing()
+                continue
+            elif type(gradient) is Tensor and not inherited[place]:  # Its memory may be some other tensor's too.
+                gradient.data = torch.empty_like(parameter, dtype=gradient.dtype)
+            targets.append(gradient)
+            sources.append(slot)
         if self._in_flight:
             self._wait_for_next()
         for place in np.flatnonzero(valid & (factors != 1)).tolist():

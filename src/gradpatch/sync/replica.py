@@ -200,9 +200,13 @@ class Replica(Member):
     # Backward
 
     def _backward_reached_parameter(self) -> None:
-        if self.armed or self._tagged_task == _torch.current_task():
+        # A sibling's local pass may reach a shared parameter on some ranks only, so it must not start anything.
+        beside_local_pass = self.synchronisation is None and any(
+            s.local_by_choice and not s.armed for s in self.siblings
+        )
+        if (self.armed and not beside_local_pass) or self._tagged_task == _torch.current_task():
             self._synchronise()
-        elif self.in_no_sync:
+        elif self.in_no_sync or self.armed:
             self.local_by_choice = True
 
     def _backward_reached_output(self) -> None:
@@ -241,12 +245,11 @@ class Replica(Member):
                 member.steps.excuse()
             coordinator.begin([self], wanted=False).finish(RankFact.JOINED)
         finally:
-            for member, gradients in zip(members, stale):
-                reduced = member.model.swap_gradients(gradients)
+            self.shadowed_gradients = [parameter.grad for parameter in self.model.parameters]
+            for member, gradients in zip(reversed(members), reversed(stale)):  # Backwards, for shared parameters.
+                member.model.swap_gradients(gradients)
                 member.steps.excuse()
                 member.peers_have_joined = False
-                if member is self:
-                    self.shadowed_gradients = reduced
 
     def comm_hook_registered(self, name: str) -> None:
         self._hook_name = name

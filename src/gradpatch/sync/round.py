@@ -6,7 +6,6 @@
 4. for each model that some rank wants synchronised: its tail, its sparse gradients, and now and then a new plan.
 """
 
-import itertools
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
@@ -159,8 +158,7 @@ class _Reductions(dict[Member, Reduction]):
         self._before_writing = cache(lambda: make_writable(p for member in members for p in member.model.parameters))
 
     def __missing__(self, member: Member) -> Reduction:
-        gradients = (parameter.grad for parameter in member.model.parameters)
-        if member.steps.is_accumulating and any(map(member.model.stamps.is_unchanged, itertools.count(), gradients)):
+        if member.is_accumulating:
             self.accumulating.add(member)
         reduction = self[member] = Reduction(member.model, member.group, member.roster.channel, self._before_writing)
         return reduction

@@ -33,7 +33,8 @@ def require_ranks_in_step(census: Census, model: ModelCensus, size: int, divides
     if census.facts[RankFact.JOINED] and model.facts[ModelFact.ACCUMULATING] and divides_by_all:
         raise GradPatchError(
             "Under join(), accumulating without no_sync() would shrink the earlier part of each gradient once a rank "
-            "has finished. Accumulate under no_sync(), or pass divide_by_initial_world_size=False."
+            "has finished. So would a backward for each of two wrappers that share a parameter. Accumulate under "
+            "no_sync(), or pass divide_by_initial_world_size=False."
         )
 
 
