@@ -162,6 +162,46 @@ def test_join_and_zero_beside_an_idle_wrapper_that_shares_a_layer():
     on_ranks(work)
 
 
+def with_buffers(modules):
+    for module in modules:
+        module.register_buffer("statistics", torch.zeros(2))
+    return modules
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_skipped_forwards_after_a_backward_that_missed_a_model_with_buffers(passes):
+    def step(turn):
+        for number in range(passes):
+            if turn.rank and (passes * turn.step + number) % 2:
+                turn.backward(None, explicit=True)
+            else:
+                code = turn.model[0](Layers.through, "ta", turn.batch())
+                turn.backward(size_of(turn.model[1](Layers.through, "tb", code.detach())))
+
+    Training(with_buffers(pair()), step, steps=4, wrap=wrap_each).check()
+
+
+@pytest.mark.parametrize("accumulated", [False, True])
+def test_a_generators_forward_still_counts_after_its_critics_step(accumulated):
+    def work(rank):
+        generator, critic = models = wrap_each(with_buffers(sharing_pair()), {})
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+        for _ in range(3):
+            models.zero_grad()
+            if accumulated:
+                with generator.no_sync():
+                    loss_of(generator, "b", rank).backward()
+            fake = generator(Layers.through, "a", torch.ones(3, WIDTH) + rank)
+            size_of(critic(Layers.through, "tb", fake.detach())).backward()
+            optimizers[1].step()
+            gradpatch.backward([generator, critic], None if rank else size_of(critic(Layers.through, "tb", fake)))
+            assert generator.module.a[0].weight.grad.any()
+            optimizers[0].step()
+        assert_replicas_equal(models)
+
+    on_ranks(work)
+
+
 def test_sub_groups_leave_new_group_working():
     training = Training(Layers("t a b c"), one_head_each)
 

@@ -13,6 +13,7 @@ from gradpatch.options import Average, OnMissing, Options
 from gradpatch.sync import coordinator
 from gradpatch.sync.census import RankFact
 from gradpatch.sync.replica import Replica, replica_of
+from gradpatch.sync.skipping import make_up_for_forwards
 
 Model = TypeVar("Model", bound=nn.Module)
 Value = TypeVar("Value")
@@ -101,15 +102,15 @@ def backward(model_or_models: nn.Module | Iterable[nn.Module], loss: Any, **back
         interrupted.finish(RankFact.FAILED)
         return False
 
-    for replica in replicas:
-        replica.make_up_for_forward()
+    root = loss if isinstance(loss, Tensor) and loss.requires_grad else None
+    make_up_for_forwards(replicas, has_loss=root is not None)
     for solo in solos:
         solo.refresh()
     backwards_before = [solo.backwards for solo in solos]
     synchronised = [replica for replica in replicas if replica.armed or not replica.in_no_sync]
     synchronisation = coordinator.begin(synchronised) if synchronised else None
-    if isinstance(loss, Tensor) and loss.requires_grad:
-        loss.backward(**backward_kwargs)
+    if root is not None:
+        root.backward(**backward_kwargs)
     contributed = synchronisation.finish() if synchronisation else set()
     for replica in replicas:
         replica.forwarded = False

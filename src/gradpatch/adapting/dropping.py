@@ -70,7 +70,7 @@ class AcceleratorBackward:
         A rank that ran any forward is taken to have run the same ones as the others. With none, it makes up for all.
         """
         replicas = self._replicas()
-        armed = [replica for replica in replicas if replica.armed]
+        armed = [replica for replica in replicas if replica.armed and replica.forwarded]
         forwarded = [r for r in replicas if r.forwarded and r.forwards != self._forwards_at_last_backward.get(r, 0)]
         has_buffers = any(wrapper.will_sync_module_buffers() for wrapper in _wrappers_of(replicas))
         if armed and not forwarded and len(replicas) > 1 and has_buffers:

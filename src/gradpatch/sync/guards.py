@@ -16,6 +16,7 @@ from gradpatch.sync import coordinator
 from gradpatch.sync.census import RankFact
 from gradpatch.sync.inventory import fingerprint
 from gradpatch.sync.replica import Replica, replicas
+from gradpatch.sync.skipping import note_step
 from gradpatch.sync.stamps import is_nonzero
 from gradpatch.sync.watch import NOT_GIVEN
 
@@ -68,6 +69,7 @@ def _check_all(optimizer: Optimizer, guarded: list[Replica]) -> None:
         elif replica not in shadows:
             _check(optimizer, replica)
         replica.steps.count_step(optimizer)
+        note_step(replica, replica.steps.stake_of(optimizer).indices)
 
 
 def _check(optimizer: Optimizer, replica: Replica) -> None:

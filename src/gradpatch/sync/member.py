@@ -60,9 +60,9 @@ class Member:
         if (wrapper := self.wrapper()) is not None:
             wrapper.require_forward_param_sync = value
 
-    def settle(self) -> None:
+    def settle(self, still_armed: bool = False) -> None:
         """Start afresh after a synchronisation."""
-        self.armed = self.local_by_choice = False
+        self.armed, self.local_by_choice = still_armed, False
         self.model.watcher.reset()
         self.model.stamp_gradients(range(len(self.model.parameters)))
         self.steps.restart()

@@ -225,9 +225,9 @@ class Replica(Member):
             )
         coordinator.backward_reached(self)
 
-    def settle(self) -> None:
-        super().settle()
-        self.forwarded = False
+    def settle(self, still_armed: bool = False) -> None:
+        super().settle(still_armed)
+        self.forwarded &= still_armed
 
     # The parked reducer's duties
 

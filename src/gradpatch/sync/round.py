@@ -122,8 +122,7 @@ class Round:
             member.passed_over = True
         for member, census in present:
             still_armed = member.armed and not census.facts[ModelFact.WANTED]  # Its own backward may be yet to come.
-            member.settle()
-            member.armed = still_armed
+            member.settle(still_armed)
             member.peers_have_joined = joined > 0
 
     def _drop(self, members: list[Member], failed: int) -> None:

@@ -60,6 +60,10 @@ class StepLog:
         self._comparable = self.synchronised_before = True
 
     @property
+    def has_stepped(self) -> bool:
+        return self._most_steps > 0
+
+    @property
     def steps(self) -> int | None:
         return self._most_steps if self._comparable else None
 
