@@ -12,6 +12,8 @@ import gradpatch
 from ranks import on_ranks
 from reference import AVERAGES, WIDTH, Layers, Training, loss_of, mean_gradients, patched_layers, size_of
 
+needs_complex = pytest.mark.skipif(torch.__version__ < "2.13", reason="an older DDP cannot wrap complex on gloo")
+
 
 def test_a_gradient_that_the_user_keeps_is_never_overwritten():
     def work(rank):
@@ -118,9 +120,15 @@ def negated(m, x, rank):
     return x * torch.complex(*m.scalars).conj() * m.phases
 
 
+COMPLEX = [conjugated, negated]
+
+
 @pytest.mark.parametrize("average", AVERAGES)
 @pytest.mark.parametrize("first", [True, False], ids=["in the local pass", "in the last pass"])
-@pytest.mark.parametrize("route", [stacked, one_inside_another, dense_beside_sparse, conjugated, negated])
+@pytest.mark.parametrize(
+    "route",
+    [stacked, one_inside_another, dense_beside_sparse, *(pytest.param(r, marks=needs_complex) for r in COMPLEX)],
+)
 def test_gradients_that_are_views_under_accumulation(route, first, average):
     def backward(turn, routed):
         output = turn.model(lambda m, x: route(m, m.t(x), turn.rank) if routed else m.t(x), turn.batch())
@@ -138,10 +146,12 @@ def test_gradients_that_are_views_under_accumulation(route, first, average):
         table=nn.Embedding(4, WIDTH, sparse=True),
         scalars=nn.ParameterList(torch.randn(()) for _ in range(2)),
     ).double()
-    module.phases = nn.Parameter(torch.randn(WIDTH, dtype=torch.complex128))
+    if route in COMPLEX:
+        module.phases = nn.Parameter(torch.randn(WIDTH, dtype=torch.complex128))
     Training(module, step, steps=3, dtype=None).check(average)
 
 
+@needs_complex
 def test_a_large_complex_gradient_from_one_rank():
     def step(turn):
         turn.backward(size_of(turn.model(lambda m, x: m.t(x.real) * (m.phases if turn.rank else 1), turn.batch())))

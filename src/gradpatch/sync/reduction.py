@@ -124,9 +124,8 @@ class Reduction:
             else:
                 bucket.claim_buffer()
             factors[bucket.indices] = 1
-            as_bytes = bucket.buffer.view(torch.uint8)  # An older gloo broadcasts no complex numbers.
             with self._channel.waiting_for(_SENDING):
-                work = dist.broadcast(as_bytes, dist.get_global_rank(self._group, sender), self._group, True)
+                work = dist.broadcast(bucket.buffer, dist.get_global_rank(self._group, sender), self._group, True)
             self._track(bucket, work.wait)
         return [bucket for bucket, _ in tail]
 
