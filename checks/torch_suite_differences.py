@@ -27,7 +27,7 @@ EXPLAINED = {
     "test_ddp_logging_data_cpu": _TIMINGS,
     "test_ddp_logging_data_gpu": _TIMINGS,
     "test_ddp_profiling_torch_profiler": Difference(
-        INTERNALS, "counts one all-reduce a step, and the census is a second", r"assertEqual\(event_count, num_iters\)"
+        INTERNALS, "expects the broadcast that rebuilds the reducer's buckets", r"assertGreaterEqual\(event_count, 1\)"
     ),
     "test_detect_ddp_is_actually_static": Difference(
         INTERNALS, "asks the reducer whether the graph has changed", r"_ddp_graph_static"

@@ -59,6 +59,7 @@ def test_join(by_initial, passes):
                     optimizer.step()
                     optimizer.zero_grad()
             assert_replicas_equal(model)
+        assert model._get_ddp_logging_data()["join_uneven_inputs"] == 1
 
     on_ranks(work, 3)
 

@@ -309,7 +309,8 @@ def _parked_classes() -> tuple[type, type]:
 
         def _get_ddp_logging_data(self) -> Any:
             now = super()._get_ddp_logging_data()  # type: ignore[misc]
-            return SimpleNamespace(strs_map={**self.earlier.strs_map, **now.strs_map}, ints_map=self.earlier.ints_map)
+            strings, numbers = {**self.earlier.strs_map, **now.strs_map}, {**now.ints_map, **self.earlier.ints_map}
+            return SimpleNamespace(strs_map=strings, ints_map=numbers)
 
         def _set_comm_hook_name(self, comm_hook: str) -> None:
             super()._set_comm_hook_name(comm_hook)
