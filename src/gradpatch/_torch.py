@@ -109,6 +109,11 @@ def skip_when_compiling(function: Callable[..., Any]) -> None:
     skip(function)
 
 
+def compiler_is_loaded() -> bool:
+    """Nothing can have been compiled before that, and asking the compiler itself would import it."""
+    return "torch._dynamo" in sys.modules
+
+
 def compiled_autograd_is_on() -> bool:
     from torch._dynamo import compiled_autograd, config
 

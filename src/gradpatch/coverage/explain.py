@@ -1,7 +1,6 @@
 """`explain`: watch one step, and say why each missing gradient is missing."""
 
 import functools
-import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -99,7 +98,7 @@ def _watching(model: nn.Module, trace: Trace, arrivals: _Arrivals) -> Iterator[N
         cleanup.callback(arrivals.close)
         arrivals.watch()
         trace.before_backward = arrivals.watch
-        runs_eagerly = hasattr(torch.compiler, "set_stance") and "torch._dynamo" in sys.modules
+        runs_eagerly = hasattr(torch.compiler, "set_stance") and _torch.compiler_is_loaded()
         if runs_eagerly:
             cleanup.enter_context(torch.compiler.set_stance("force_eager"))
         compilations = _torch.compilations()
