@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from gradpatch import GradPatchError, status, unpatch
 from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine, refuse_unwrapped
-from gradpatch.adapting.dropping import AcceleratorBackward, replicas_in
+from gradpatch.adapting.dropping import AcceleratorBackward
 from gradpatch.adapting.overrides import override
-from gradpatch.api import unpatch
-from gradpatch.errors import GradPatchError
 
 try:
     from accelerate import Accelerator  # type: ignore[import-untyped]
@@ -51,9 +50,9 @@ class GradPatchPlugin(Adapter):
         override(accelerator, "free_memory", self._free_memory, self._undo)
         override(accelerator, "log", partial(self._log, accelerator), self._undo)
         override(accelerator, "end_training", partial(self._end_training, accelerator), self._undo)
-        self._undo.callback(atexit.unregister, self._ledger.print_summary)
+        self._undo.callback(atexit.unregister, self._coverage.print_summary)
         if accelerator.is_main_process:  # Many scripts never call end_training.
-            atexit.register(self._ledger.print_summary)
+            atexit.register(self._coverage.print_summary)
         return self
 
     def _prepare_model(
@@ -72,7 +71,7 @@ class GradPatchPlugin(Adapter):
 
     def _adopt(self, model: nn.Module, ranks: int, may_be_unwrapped: bool) -> None:
         self._patch(model)
-        if ranks > 1 and may_be_unwrapped and not replicas_in(model):
+        if ranks > 1 and may_be_unwrapped and not status(model).wrapped:
             unpatch(model)
             self._unwrapped.append(model)
         else:
@@ -85,7 +84,7 @@ class GradPatchPlugin(Adapter):
         for model in self._unwrapped:
             if learning := {id(parameter) for parameter in model.parameters() if parameter.grad is not None}:
                 groups = (group for optimizer in accelerator._optimizers for group in optimizer.param_groups)
-                if any(id(p) in learning for group in groups for p in group["params"]) and not replicas_in(model):
+                if any(id(p) in learning for group in groups for p in group["params"]) and not status(model).wrapped:
                     refuse_unwrapped(model, accelerator.num_processes, _CURE)
 
     def _free_memory(self, free_memory: Callable[..., Any], *objects: Any) -> Any:
@@ -103,12 +102,12 @@ class GradPatchPlugin(Adapter):
         **kwargs: Any,
     ) -> None:
         self._last_step = step
-        coverage = self._ledger.metrics() if accelerator.is_main_process and accelerator.trackers else {}
+        coverage = self._coverage.metrics() if accelerator.is_main_process and accelerator.trackers else {}
         log({**coverage, **values}, step, *args, **kwargs)
 
     def _end_training(self, accelerator: Accelerator, end_training: Callable[[], None]) -> None:
-        atexit.unregister(self._ledger.print_summary)
-        if accelerator.is_main_process and self._ledger:
+        atexit.unregister(self._coverage.print_summary)
+        if accelerator.is_main_process and self._coverage:
             accelerator.log({}, self._last_step)
-            self._ledger.print_summary()
+            self._coverage.print_summary()
         end_training()

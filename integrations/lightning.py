@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 import gradpatch
-from gradpatch import registry
 from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine
 from gradpatch.adapting.dropping import has_gradients, join_if_unreached
 from gradpatch.adapting.handover import Handover
@@ -50,11 +49,11 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
         for mark, engine in _ENGINES.items():
             if any(mark in kind.__name__ for kind in type(strategy).__mro__):
                 refuse_engine(engine, 'Use strategy="ddp"')
-        self._start_ledger()
+        self._restart_coverage()
         self._handover.clear()
-        if not registry.patches_in(pl_module):
+        if not gradpatch.status(pl_module).patched:
             self._undo.callback(gradpatch.unpatch, pl_module)
-        self._undo.callback(self._ledger.close)
+        self._undo.callback(self._coverage.close)
         self._patch(pl_module)
         override(strategy, "backward", partial(_backward_from_zero_if_none, pl_module), self._undo)
         override(precision, "backward", partial(_backward_or_join, pl_module), self._undo)
@@ -82,9 +81,9 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.is_global_zero:
-            self._ledger.print_summary()
+            self._coverage.print_summary()
         if trainer.local_rank == 0:
-            self._handover.send(self._ledger.report())
+            self._handover.send(self._coverage.report())
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -95,7 +94,7 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
             self._undo.close()
 
     def _log(self, trainer: Any) -> None:
-        if metrics := self._ledger.metrics():
+        if metrics := self._coverage.metrics():
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)

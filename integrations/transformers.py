@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from gradpatch import GradPatchError, GradPatchWarning
 from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine
 from gradpatch.adapting.dropping import AcceleratorBackward
 from gradpatch.adapting.overrides import override
-from gradpatch.errors import GradPatchError, GradPatchWarning
 
 try:
     import accelerate  # type: ignore[import-untyped]  # noqa: F401  The Trainer cannot do without it.
@@ -34,7 +34,7 @@ class GradPatchCallback(Adapter, TrainerCallback):
         _refuse_engines(args, trainer)
         if trainer is None:
             raise GradPatchError("GradPatchCallback needs a transformers.Trainer. Elsewhere, use gradpatch.patch.")
-        self._start_ledger()
+        self._restart_coverage()
         self._patch(trainer.model_wrapped)
         self._follow(trainer.model_wrapped, args.world_size, _UNWRAPPED)
         if self.options.average == "contributors" and _averages_tokens(trainer):
@@ -51,11 +51,11 @@ class GradPatchCallback(Adapter, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._undo.close()
         if state.is_world_process_zero:
-            self._ledger.print_summary()
+            self._coverage.print_summary()
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs or "train_loss" in logs:
-            logs.update(self._ledger.metrics())
+            logs.update(self._coverage.metrics())
         log(logs, *args, **kwargs)
 
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import gradpatch
-from gradpatch.sync import plan
+from gradpatch.engines.ddp import plan
 from reference import AVERAGES, WIDTH, Layers, Training, size_of
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from collectives import make_blocking, record_collectives
 from gradpatch import GradPatchError
-from gradpatch.sync.replica import replica_of
+from gradpatch.engines.ddp.engine import engine_of
 from ranks import on_ranks
 from reference import Layers, Training, loss_of, one_head_each, patched_layers
 from test_gradients import CATALOGUE
@@ -76,7 +76,7 @@ def test_where_gloo_cannot_connect_all_ranks_use_ddps_group(monkeypatch):
         if rank == 1:
             os.environ["GLOO_SOCKET_IFNAME"] = "no-such-interface"
         model = training.train(rank, "world", training.expected("world"))
-        return replica_of(model).roster.channel.is_separate
+        return engine_of(model).group.control.is_separate
 
     assert on_ranks(work, group_timeout=3) == [False, False]
 
@@ -113,7 +113,7 @@ def test_hooks_on_different_streams_hold_the_buckets():
     def work(rank):
         model, _ = patched_layers(ddp={"bucket_cap_mb": 1e-4})
         loss_of(model, "ta", rank).backward()
-        replica_of(model).model.habits.streams.update(["one", "another"] if rank else ["one"])
+        engine_of(model).reducer.ready_order.streams.update(["one", "another"] if rank else ["one"])
         log, sent = record_collectives(), []
         model.module.t[0].weight.register_hook(lambda _: sent.append(len(log)))
         loss_of(model, "ta", rank).backward()

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradpatch
 from gradpatch import GradPatchError, GradPatchWarning
-from gradpatch.sync import channel
+from gradpatch.comm import control
 from ranks import assert_replicas_equal, on_ranks
 from reference import SMALL_BUCKETS, WIDTH, Layers, gradients_of, loss_of, mean_gradients, patched_layers, size_of
 from test_gradients import ReduceInBackward
@@ -149,7 +149,7 @@ def test_the_others_say_what_they_were_waiting_for(fate, buffers):
 
 
 def test_a_slow_rank_has_the_groups_timeout_and_not_that_for_connecting(monkeypatch):
-    monkeypatch.setattr(channel, "_CONNECT_TIMEOUT", datetime.timedelta(seconds=1))
+    monkeypatch.setattr(control, "_CONNECT_TIMEOUT", datetime.timedelta(seconds=1))
 
     def work(rank):
         model, optimizer = patched_layers()

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import gradpatch
 from ranks import on_ranks
-from reference import AVERAGES, WIDTH, Layers, Training, loss_of, mean_gradients, patched_layers, size_of
+from reference import AVERAGES, WIDTH, Layers, Training, gradients_of, loss_of, mean_gradients, patched_layers, size_of
 
 needs_complex = pytest.mark.skipif(torch.__version__ < "2.13", reason="an older DDP cannot wrap complex on gloo")
 
@@ -91,7 +91,7 @@ def test_a_history_of_one_small_gradient_does_not_keep_a_bucket_for_each_step():
             loss_of(model, "ta", 2 * step + rank).backward()
             history.append(model.module.a[0].bias.grad.detach())
         assert_close(history[-1], mean_gradients(model.module, [("ta", 22), ("ta", 23)])["a.0.bias"])
-        assert sum(kept.untyped_storage().nbytes() > kept.nbytes for kept in history) <= 3
+        assert all(kept.untyped_storage().nbytes() == kept.nbytes for kept in history)
 
     on_ranks(work)
 
@@ -198,5 +198,77 @@ def test_a_gradient_outside_the_model_is_left_alone():
             model(lambda m: ((m.inside.view(1, 2) + outside.view(1, 2)) * (rank + 1)).square().sum()).backward()
             history.append(model.module.inside.grad)
             assert (outside.grad.tolist(), history[-1].tolist()) == ([4 * (rank + 1) ** 2] * 2, [10, 10])
+
+    on_ranks(work)
+
+
+# What the user does with a gradient's memory, during backward and after it.
+
+
+def into_a_flat_buffer(parameter):
+    flat = torch.zeros(1 + parameter.numel())
+    parameter.grad = flat[1:].view_as(parameter).copy_(parameter.grad)
+    return flat[1:]
+
+
+def into_an_array(parameter):
+    array = parameter.grad.numpy().copy()
+    parameter.grad = torch.from_numpy(array)
+    return array
+
+
+SIGHTS = {
+    "a flat buffer": into_a_flat_buffer,
+    "an array of its own": into_an_array,
+    "a view": lambda parameter: parameter.grad.view(-1),
+    "a detached alias": lambda parameter: parameter.grad.detach(),
+    "an array": lambda parameter: parameter.grad.numpy(),
+}
+
+
+@pytest.mark.parametrize("sight", SIGHTS)
+def test_memory_that_a_gradient_had_during_backward_gets_the_average(sight):
+    def work(rank):
+        model, _ = patched_layers()
+        weight, seen = model.module.a[0].weight, []
+        weight.register_post_accumulate_grad_hook(lambda p: seen.append((SIGHTS[sight](p), p.grad.data_ptr())))
+        for step in range(3):
+            model.zero_grad()
+            want = mean_gradients(model.module, [("ta", 2 * step), ("ta", 2 * step + 1)])["a.0.weight"]
+            loss_of(model, "ta", 2 * step + rank).backward()
+            memory, address = seen[-1]
+            assert_close(torch.as_tensor(memory).view_as(want), want)
+            assert weight.grad.data_ptr() == address
+
+    on_ranks(work)
+
+
+def test_each_gradient_may_be_freed_as_soon_as_it_is_used():
+    def work(rank):
+        model, _ = patched_layers()
+        for step in range(4):
+            model.zero_grad()
+            want = mean_gradients(model.module, [("ta", step), ("tb", step)])
+            loss_of(model, "t" + "ab"[rank], step).backward()
+            for name, value in want.items():
+                gradient = model.module.get_parameter(name).grad
+                assert_close(gradient, value)
+                gradient.untyped_storage().resize_(0)
+
+    on_ranks(work)
+
+
+@pytest.mark.parametrize("average", AVERAGES)
+def test_the_freed_gradients_of_another_model_are_never_read(average):
+    def work(rank):
+        models = [patched_layers(average=average)[0] for _ in range(2)]
+        for model in 2 * models:
+            want = mean_gradients(model.module, [("ta", 0), ("ta", 1)])
+            loss = loss_of(model, "ta", rank)
+            model.zero_grad()
+            loss.backward()
+            assert_close(gradients_of(model.module), want)
+            for name in want:
+                model.module.get_parameter(name).grad.mul_(0.5).untyped_storage().resize_(0)
 
     on_ranks(work)

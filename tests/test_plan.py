@@ -6,18 +6,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradpatch
 from collectives import record_collectives
-from gradpatch.sync.census import Ballot
-from gradpatch.sync.plan import Plan
+from gradpatch.comm.used_map import AllEqual
+from gradpatch.engines.ddp.plan import Plan
 from ranks import on_ranks
 from reference import Layers, loss_of
 
 COUNT = 64
 
 
-def follow(plan, censuses):
-    """Return how many parameters changed sides after each census."""
+def follow(plan, used_maps):
+    """Return how many parameters changed sides after each used map."""
     moves = []
-    for used in censuses:
+    for used in used_maps:
         members = plan.review(used)
         moves.append(0 if members is None else int((members != plan.members).sum()))
         if members is not None:
@@ -46,7 +46,7 @@ def test_a_new_phase_is_followed():
 def test_buckets_hold_one_kind_in_order_of_arrival():
     plan = Plan(["a", "b", "a", "a", "b", "a"], [4] * 6, cap=8)
     plan.arrange(np.ones(6, bool), np.array([5, 4, 3, 2, 1, 0]))
-    assert plan.groups == [(5,), (3, 2), (4, 1), (0,)]
+    assert plan.buckets == [(5,), (3, 2), (4, 1), (0,)]
 
 
 def test_a_huge_tensor_does_not_hold_up_those_before_it():
@@ -62,11 +62,11 @@ def test_only_a_large_load_from_one_rank_is_broadcast():
 @pytest.mark.parametrize(
     ("votes", "unanimous"), [([3, 3, None], True), ([0, 0], True), ([1, 2], False), ([0, 8], False)]
 )
-def test_ballot(votes, unanimous):
+def test_all_equal(votes, unanimous):
     papers = np.zeros((len(votes), 16), np.uint16)
     for paper, vote in zip(papers, votes):
-        Ballot(paper).vote(vote)
-    assert Ballot(papers.sum(axis=0)).unanimous == unanimous
+        AllEqual(paper).enter(vote)
+    assert AllEqual(papers.sum(axis=0)).holds == unanimous
 
 
 def test_traffic_follows_the_parameters_that_some_rank_used():

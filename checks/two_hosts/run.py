@@ -42,10 +42,10 @@ def train_to_the_end(hosts: list[Host], options: argparse.Namespace, folder: Pat
         f"  steps {first['first_step'] + 1} to {workload.STEPS} on {world_size} ranks, {first['step_ms']:.0f} ms each"
     )
 
-    require(all(result["is_separate"] for result in results), "the census's own gloo group did not connect")
-    require(all(result["ranks_counted"] == world_size for result in results), "the census missed a rank")
-    require(first["census_ms"] >= options.delay_ms, "the census was too quick to have crossed the link")
-    print(f"  the census has its own gloo group on every rank; a sum over it takes {first['census_ms']:.0f} ms")
+    require(all(result["is_separate"] for result in results), "the control group did not connect")
+    require(all(result["ranks_counted"] == world_size for result in results), "a control message missed a rank")
+    require(first["control_ms"] >= options.delay_ms, "a control message was too quick to have crossed the link")
+    print(f"  the control group has connected on every rank; a sum over it takes {first['control_ms']:.0f} ms")
 
     reference = workload.one_process_weights(world_size)
     for name in reference:

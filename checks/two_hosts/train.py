@@ -12,7 +12,8 @@ import workload
 from torch.nn.parallel import DistributedDataParallel
 
 import gradpatch
-from gradpatch.sync.replica import replica_of
+from gradpatch.comm.messages import Message
+from gradpatch.engines.ddp.engine import engine_of
 
 CHECKPOINT_EVERY = 10
 
@@ -41,18 +42,18 @@ def train(folder: Path) -> None:
             (folder / f"done-{step + 1}").touch()
     step_ms = 1000 * (time.perf_counter() - start) / (workload.STEPS - first_step)
 
-    result = {"weights": module.state_dict(), "first_step": first_step, "step_ms": step_ms, **probe_census(model)}
+    result = {"weights": module.state_dict(), "first_step": first_step, "step_ms": step_ms, **probe_control(model)}
     torch.save(result, folder / f"result-{rank}.pt")
 
 
-def probe_census(model: DistributedDataParallel) -> dict:
-    channel = replica_of(model).roster.channel
+def probe_control(model: DistributedDataParallel) -> dict:
+    control = engine_of(model).group.control
     start = time.perf_counter()
     for _ in range(5):
         ranks = np.ones(1, np.int64)
-        channel.reduce(ranks, "a count of the ranks")
-    census_ms = 1000 * (time.perf_counter() - start) / 5
-    return {"is_separate": channel.is_separate, "ranks_counted": int(ranks[0]), "census_ms": census_ms}
+        control.sum(Message.USED_MAP, ranks)
+    control_ms = 1000 * (time.perf_counter() - start) / 5
+    return {"is_separate": control.is_separate, "ranks_counted": int(ranks[0]), "control_ms": control_ms}
 
 
 def main() -> None:

@@ -1,10 +1,11 @@
 """Exact DistributedDataParallel training, whichever gradients are missing."""
 
 from gradpatch import hooks, testing
-from gradpatch.api import backward, patch, report, unpatch
+from gradpatch.api import Status, backward, drop_batch, patch, report, status, unpatch
 from gradpatch.coverage.explain import explain
 from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError, GradPatchWarning
+from gradpatch.run_coverage import RunCoverage
 from gradpatch.safety import safety_loss
 
 __version__ = "0.1.0"
@@ -12,12 +13,16 @@ __all__ = [
     "GradPatchError",
     "GradPatchWarning",
     "Report",
+    "RunCoverage",
+    "Status",
     "backward",
+    "drop_batch",
     "explain",
     "hooks",
     "patch",
     "report",
     "safety_loss",
+    "status",
     "testing",
     "unpatch",
 ]

@@ -1,19 +1,20 @@
-"""`patch`, `unpatch`, `backward` and `report`."""
+"""The public calls that patch a model, run its backward, and ask about it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
-from gradpatch import _torch, refusals, registry
+from gradpatch import refusals, registry
+from gradpatch._torch.dynamo import never_compiled
+from gradpatch.comm.messages import Message
 from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError
 from gradpatch.options import Average, OnMissing, Options
-from gradpatch.sync import coordinator
-from gradpatch.sync.census import RankFact
-from gradpatch.sync.replica import Replica, replica_of
-from gradpatch.sync.skipping import make_up_for_forwards
+from gradpatch.step import coordinator
+from gradpatch.step.engine import Engine
 
 Model = TypeVar("Model", bound=nn.Module)
 Value = TypeVar("Value")
@@ -78,7 +79,7 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-@_torch.never_compiled
+@never_compiled
 def backward(model_or_models: nn.Module | Iterable[nn.Module], loss: Any, **backward_kwargs: Any) -> bool:
     """Run `loss.backward()` and synchronise these models, also on a rank that has no loss.
 
@@ -91,74 +92,57 @@ def backward(model_or_models: nn.Module | Iterable[nn.Module], loss: Any, **back
     """
     if not (loss is None or isinstance(loss, (Tensor, int, float))):
         raise GradPatchError(f"gradpatch.backward takes a loss tensor, a number or None, not {type(loss).__name__}.")
-    models = _as_models(model_or_models)
-    replicas = list(dict.fromkeys(replica for model in models for replica in _replicas_of(model)))
-    solos = [patch.solo for model in models for patch in _patches_of(model) if patch.solo is not None]
-    if (interrupted := coordinator.active()) is not None:
-        if not interrupted.interrupted:
-            raise GradPatchError("gradpatch.backward was called inside another backward. Call it once, from outside.")
-        for replica in replicas:
-            interrupted.include(replica, wanted=replica.armed or not replica.in_no_sync)
-        interrupted.finish(RankFact.FAILED)
-        return False
-
     root = loss if isinstance(loss, Tensor) and loss.requires_grad else None
-    make_up_for_forwards(replicas, has_loss=root is not None)
-    for solo in solos:
-        solo.refresh()
-    backwards_before = [solo.backwards for solo in solos]
-    synchronised = [replica for replica in replicas if replica.armed or not replica.in_no_sync]
-    synchronisation = coordinator.begin(synchronised) if synchronised else None
-    if root is not None:
-        root.backward(**backward_kwargs)
-    contributed = synchronisation.finish() if synchronisation else set()
-    for replica in replicas:
-        replica.forwarded = False
-    return (
-        any(
-            replica in contributed if replica in synchronised else replica.model.watcher.pending()
-            for replica in replicas
-        )
-        or [solo.backwards for solo in solos] != backwards_before
-    )
+    return coordinator.run_backward(_engines_of(model_or_models), root, backward_kwargs)
+
+
+@never_compiled
+def drop_batch(model_or_models: nn.Module | Iterable[nn.Module]) -> bool:
+    """Take part, with no loss, in the other ranks' backward through some of these models.
+
+    It is `backward(models, None)` for a caller that does not know which models that backward reaches. A rank that
+    has run any forward since its last backward is taken to have run the same ones as the others. With none, it makes
+    up for one forward of each model, in the order given.
+    """
+    return coordinator.run_backward(coordinator.engines_of_peers_backward(_engines_of(model_or_models)), None, {})
+
+
+@dataclass(frozen=True)
+class Status:
+    """Where a model stands on this rank.
+
+    Attributes:
+        patched: it, or some part of it, is patched.
+        wrapped: a patched wrapper synchronises its gradients between ranks.
+        armed: a forward outside `no_sync()` still awaits its synchronised backward.
+    """
+
+    patched: bool
+    wrapped: bool
+    armed: bool
+
+
+def status(model: nn.Module) -> Status:
+    """Say where any module stands. It does not communicate."""
+    patches = registry.patches_in(refusals.require_module(model))
+    engines = [engine for patch in patches if patch.wrapper and (engine := patch.engine)]
+    return Status(bool(patches), bool(engines), any(engine.state.armed for engine in engines))
 
 
 def report(model: nn.Module, *, gather: bool = False) -> Report:
     """Gradient coverage so far. With `gather=True`, which every rank must then pass, it has every rank's counts."""
     reports = []
-    for patch in _patches_of(refusals.require_module(model)):
-        replica = patch.replica() if gather else None
-        what = "the other ranks to call gradpatch.report(model, gather=True)"
-        reports.append(patch.monitor.report(partial(replica.roster.channel.gather, what=what) if replica else None))
+    for patch in registry.require_patches(refusals.require_module(model)):
+        group = engine.group if gather and (engine := patch.engine) else None
+        reports.append(patch.monitor.report(partial(group.control.gather, Message.REPORT) if group else None))
     return reports[0] if len(reports) == 1 else Report.combine({f"model{i}": one for i, one in enumerate(reports)})
 
 
-def _as_models(models: object) -> list[nn.Module]:
+def _engines_of(models: object) -> list[Engine]:
     if isinstance(models, Mapping):
         models = models.values()
     listed = list(models) if isinstance(models, Iterable) and not isinstance(models, (nn.Module, Tensor)) else [models]
     if not listed:
-        raise GradPatchError("gradpatch.backward needs at least one model, as in gradpatch.backward(model, loss).")
-    return list(map(refusals.require_module, listed))
-
-
-def _patches_of(model: nn.Module) -> list[registry.Patch]:
-    if patches := registry.patches_in(model):
-        return patches
-    raise _not_patched(model)
-
-
-def _replicas_of(model: nn.Module) -> list[Replica]:
-    if not (wrappers := registry.wrappers_in(model)):
-        return [replica for patch in _patches_of(model) if (replica := patch.replica()) and replica.wrapper()]
-    replicas = []
-    for wrapper in wrappers:
-        if (replica := replica_of(wrapper)) is None:
-            raise _not_patched(wrapper)
-        replica.serve(wrapper)
-        replicas.append(replica)
-    return replicas
-
-
-def _not_patched(model: nn.Module) -> GradPatchError:
-    return GradPatchError(f"This {type(model).__name__} is not patched. Call gradpatch.patch(model) first.")
+        raise GradPatchError("gradpatch needs at least one model here, as in gradpatch.backward(model, loss).")
+    modules = list(map(refusals.require_module, listed))
+    return list(dict.fromkeys(engine for module in modules for engine in registry.engines_in(module)))

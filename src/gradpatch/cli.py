@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from gradpatch import __version__
-from gradpatch.coverage import command as report_command
+from gradpatch.coverage.report import command as report_command
 from gradpatch.errors import GradPatchError
 from gradpatch.runner import command as run_command
 

@@ -1,5 +1,8 @@
 """What gradpatch raises and warns with."""
 
+import inspect
+import traceback
+import warnings
 from collections.abc import Sequence
 
 
@@ -15,3 +18,12 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     """List names in a message. `repr` keeps control characters in a name out of the terminal."""
     shown = ", ".join(map(repr, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, every time. Python would show a repeated text from one line only once."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    stack = [(frame, line, str(frame.f_globals.get("__name__"))) for frame, line in frames]
+    users = (entry for entry in stack if entry[2].partition(".")[0] not in ("gradpatch", "torch"))
+    frame, line, module = next(users, stack[0])
+    warnings.warn_explicit(message, GradPatchWarning, frame.f_code.co_filename, line, module)

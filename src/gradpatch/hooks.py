@@ -1,15 +1,13 @@
 """A DDP comm hook that averages each parameter over the ranks that used it. Public torch API only."""
 
-import functools
-import weakref
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from gradpatch.errors import GradPatchError
+from gradpatch.grads.arrivals import UNUSED, Arrivals
+from gradpatch.step.averaging import Divisor, scales
 
 __all__ = ["MaskedAverageState", "masked_average_hook"]
 
@@ -25,31 +23,21 @@ class MaskedAverageState:
             raise GradPatchError(f"MaskedAverageState takes the DDP model, not {type(model).__name__}.")
         wrappers = [part for part in model.modules() if isinstance(part, DistributedDataParallel)]
         self.process_group = wrappers[0].process_group if wrappers else None
-        self._used: set[int] = set()
-        # A node, and its hooks, last only as long as something holds it.
-        with torch.enable_grad():
-            self._nodes = {id(p): get_gradient_edge(p).node for p in model.parameters() if p.requires_grad}
-        for key, node in self._nodes.items():
-            handle = node.register_prehook(functools.partial(_note_use, self._used, key))
-            weakref.finalize(self, handle.remove)
+        parameters = list(model.parameters())
+        self._index_of = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._arrivals = Arrivals(parameters)
 
     def take_used(self, parameters: list[Tensor]) -> list[bool]:
         """Say which of these got a gradient, and start counting afresh."""
-        if any(id(parameter) not in self._nodes for parameter in parameters):
+        if any(id(parameter) not in self._index_of for parameter in parameters):
             raise GradPatchError(
                 "DDP is reducing a parameter that this MaskedAverageState has not seen. "
                 "Build the state from the model that you register it on, right after wrapping."
             )
-        used = [id(parameter) in self._used and parameter.grad is not None for parameter in parameters]
-        self._used.difference_update(map(id, parameters))
-        return used
-
-
-def _note_use(used: set[int], key: int, gradients: tuple[Tensor | None, ...]) -> None:
-    gradient = gradients[0]
-    # An empty sparse gradient is safety_loss's stand-in for none.
-    if gradient is not None and not (gradient.is_sparse and gradient.coalesce().values().numel() == 0):
-        used.add(key)
+        indices = [self._index_of[id(parameter)] for parameter in parameters]
+        marks = self._arrivals.marks[indices].tolist()
+        self._arrivals.clear(indices)
+        return [mark != UNUSED and parameter.grad is not None for mark, parameter in zip(marks, parameters)]
 
 
 def masked_average_hook(state: MaskedAverageState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -74,7 +62,7 @@ def masked_average_hook(state: MaskedAverageState, bucket: dist.GradBucket) -> t
     def rescale(summing: torch.futures.Future[list[Tensor]]) -> Tensor:
         total, counts = summing.value()[0], counting.wait()[0]
         precise = counts.double() if total.dtype == torch.float64 else counts
-        factors = torch.full_like(precise, world_size) / precise.clamp(min=1)
+        factors = scales(Divisor.CONTRIBUTORS, precise, world_size)
         for index, slot in enumerate([total] if total.is_sparse else slots):
             slot.mul_(factors[index])
             if index in earlier:

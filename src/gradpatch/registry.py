@@ -1,6 +1,5 @@
-"""Which modules are patched. The patch belongs to the module, so a DDP wrapper made later gets it too."""
+"""Which modules are patched, and by which engine. A patch belongs to the module, so a later wrapper gets it too."""
 
-import gc
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,39 +10,87 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from gradpatch import _torch, autocast, refusals
-from gradpatch.coverage.monitor import Monitor
+from gradpatch import autocast, refusals
+from gradpatch._torch.ddp import has_reducer, when_constructed
+from gradpatch._torch.dynamo import uncompiled
+from gradpatch._torch.required import require_known_torch
+from gradpatch.coverage.counting.monitor import Monitor
+from gradpatch.engines.ddp.engine import DDPEngine, engine_of, engines_around
+from gradpatch.engines.ddp.refusals import require_supported_modes
+from gradpatch.engines.ddp.search import wrappers_around
+from gradpatch.engines.local import LocalEngine
+from gradpatch.errors import GradPatchError
+from gradpatch.grads.weak import weakly
 from gradpatch.options import Options
-from gradpatch.sync import guards
-from gradpatch.sync.replica import Replica, replica_of, replicas
-from gradpatch.sync.solo import Solo
+from gradpatch.step import optimizer_hooks
+from gradpatch.step.engine import Engine
 
 
 class Patch:
-    """It must not hold the module, which is its key."""
+    """A patched module's newest engine, and the coverage that subscribes to it. It must not keep the module alive."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.solo: Solo | None = None
-        self.replica: Callable[[], Replica | None] = lambda: None  # The newest wrapper's.
-        self._last_monitor: Monitor | None = None
+    def __init__(self) -> None:
+        self.local: LocalEngine | None = None  # A wrapper owns its own engine, and this one has no other owner.
+        self._newest: Callable[[], Engine | None] = lambda: None
+        self._monitors: weakref.WeakKeyDictionary[Engine, Monitor] = weakref.WeakKeyDictionary()
+        self._monitor: Monitor | None = None
+
+    @property
+    def engine(self) -> Engine | None:
+        """The newest engine, or None once its wrapper has been freed."""
+        self._refresh()
+        return self._newest()
+
+    @property
+    def wrapper(self) -> DistributedDataParallel | None:
+        return engine.wrapper() if isinstance(engine := self._newest(), DDPEngine) else None
 
     @property
     def monitor(self) -> Monitor:
-        if self.solo is not None:
-            self.solo.refresh()
-            return self.solo.monitor
-        assert self._last_monitor is not None
-        return self._last_monitor
+        """The newest engine's coverage, which outlives the engine."""
+        self._refresh()
+        assert self._monitor is not None
+        return self._monitor
 
-    def adopt(self, replica: Replica) -> None:
-        self.stop_solo()
-        self.replica, self._last_monitor = weakref.ref(replica), replica.monitor
+    def run_locally(self, module: nn.Module, options: Options) -> None:
+        if self.local is None:
+            self.adopt(LocalEngine(module, options, weakly(self._refresh)), module)
+        else:
+            self.local.options = self._monitors[self.local].options = options
 
-    def stop_solo(self) -> None:
-        if self.solo is not None:
-            self.solo.close()
-            self.solo = None
+    def adopt(self, engine: Engine, module: nn.Module) -> None:
+        """Make this the newest engine. `module` is the one in which its parameters have their names."""
+        if engine in self._monitors:
+            self._monitors[engine].options = engine.options
+        else:
+            rank, size = _place(engine)
+            named = engine.gradients.table.named
+            self._monitors[engine] = Monitor(module, named, engine.options, rank=rank, world_size=size)
+            engine.subscribers.append(self._monitors[engine].record)
+        if engine is not self._newest():
+            self._let_go()
+        self.local = engine if isinstance(engine, LocalEngine) else None
+        self._newest, self._monitor = weakref.ref(engine), self._monitors[engine]
+
+    def close(self) -> None:
+        self._let_go()
+        for monitor in self._monitors.values():
+            monitor.close()
+
+    def _let_go(self) -> None:
+        if self._monitor is not None:
+            self._monitor.close()
+        if self.local is not None:
+            self.local.close()
+            self.local = None
+
+    def _refresh(self) -> None:
+        """Start a new local engine if the module's parameters are no longer those that were hooked."""
+        if (outdated := self.local) is None:
+            return
+        if (module := outdated.gradients.table.module()) is not None and not outdated.gradients.table.is_current():
+            self._let_go()
+            self.run_locally(module, outdated.options)
 
 
 _patches: "weakref.WeakKeyDictionary[nn.Module, Patch]" = weakref.WeakKeyDictionary()
@@ -51,36 +98,51 @@ _handles: list[RemovableHandle] = []
 _every_wrapper: list[tuple[Options, Callable[[DistributedDataParallel], None] | None]] = []
 
 
-def wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
-    return _outermost(model, lambda part: isinstance(part, DistributedDataParallel))
-
-
 def patches_in(model: nn.Module) -> list[Patch]:
     """The patches of `model`, or of whatever it wraps."""
     return list(dict.fromkeys(_patches[part] for part in _outermost(model, _patches.__contains__)))
 
 
+def require_patches(model: nn.Module) -> list[Patch]:
+    if patches := patches_in(model):
+        return patches
+    raise _not_patched(model)
+
+
+def engines_in(model: nn.Module) -> list[Engine]:
+    """The engines of the wrappers in `model`, or else of those around it, and of its parts that have no wrapper."""
+    engines: list[Engine] = []
+    for wrapper in _wrappers_in(model):
+        if (engine := engine_of(wrapper)) is None:
+            raise _not_patched(wrapper)
+        engine.serve(wrapper)
+        engines.append(engine)
+    patches = [patch for patch in require_patches(model) if patch.local or (patch.wrapper and not engines)]
+    return engines + [newest for patch in patches if (newest := patch.engine) is not None]
+
+
 def apply(model: nn.Module, changes: dict[str, Any]) -> None:
-    _torch.require_known_torch()
-    wrappers = wrappers_in(model) or _wrappers_around(_torch.uncompiled(model))
+    require_known_torch()
+    wrappers = _wrappers_in(model) or _wrappers_around(uncompiled(model))
     for wrapper in wrappers:
         _patch_wrapper(wrapper, _options_within(wrapper.module).updated(**changes))
     if not wrappers:
-        _patch_module(_torch.uncompiled(model), _options_within(model).updated(**changes))
+        options, module = _options_within(model).updated(**changes), uncompiled(model)
+        patch = _patches.get(module) or Patch()
+        patch.run_locally(module, options)
+        _register(module, patch)
 
 
 def remove(model: nn.Module) -> None:
     patches = patches_in(model)
-    for replica in replicas():
-        wrapper = replica.wrapper()
-        if wrapper is not None and _patches.get(_torch.uncompiled(wrapper.module)) in patches:
-            replica.restore_stock_ddp()
     for module, patch in list(_patches.items()):
         if patch in patches:
-            patch.stop_solo()
+            for engine in engines_around(module):
+                engine.restore_stock_ddp()
+            patch.close()
             autocast.release(module)
             del _patches[module]
-    _keep_hooks()
+    _update_hooks()
 
 
 def patch_every_wrapper(
@@ -89,17 +151,17 @@ def patch_every_wrapper(
     """Patch each DDP model that is built from now on, as its constructor ends. Returns a function that stops this."""
     entry = (options, on_patched)
     _every_wrapper.append(entry)
-    _keep_hooks()
+    _update_hooks()
 
     def stop() -> None:
         _every_wrapper.remove(entry)
-        _keep_hooks()
+        _update_hooks()
 
     return stop
 
 
 def _outermost(model: nn.Module, matches: Callable[[nn.Module], bool]) -> list[Any]:
-    """Stopping at a match spares a walk through the whole model in every step."""
+    """The parts that match and lie in no other match. Stopping there spares a walk through the model in every step."""
     found, seen, stack = [], set(), [model]
     while stack:
         if (part := stack.pop()) not in seen:
@@ -111,88 +173,93 @@ def _outermost(model: nn.Module, matches: Callable[[nn.Module], bool]) -> list[A
     return found
 
 
-def _options_within(module: nn.Module) -> Options:
-    """Options that were chosen earlier hold until a call names others."""
-    if patches := patches_in(module):
-        return patches[0].options
-    return _every_wrapper[-1][0] if _every_wrapper else Options()
-
-
-def _patch_module(module: nn.Module, options: Options) -> None:
-    patch = _register(module, options)
-    if patch.solo is None:
-        patch.solo = Solo(module, options)
-    patch.monitor.options = options
-
-
-def _patch_wrapper(wrapper: DistributedDataParallel, options: Options) -> None:
-    replica = replica_of(wrapper)
-    if replica is None or not replica.model.inventory.is_current():
-        replica = Replica(wrapper, options)
-    elif options != replica.model.options:
-        replica.change_options(options)
-    replica.serve(wrapper)
-    _register(_torch.uncompiled(wrapper.module), options).adopt(replica)
-
-
-def _register(module: nn.Module, options: Options) -> Patch:
-    patch = _patches.get(module) or Patch(options)
-    patch.options = options
-    for part in module.modules():  # The patch of a whole takes over those of its parts.
-        if (earlier := _patches.get(part)) is not None and earlier is not patch and earlier.solo is not None:
-            earlier.stop_solo()
-            _patches[part] = patch
-    _patches[module] = patch
-    autocast.protect(module)
-    _keep_hooks()
-    return patch
+def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    return _outermost(model, lambda part: isinstance(part, DistributedDataParallel))
 
 
 def _wrappers_around(module: nn.Module) -> list[DistributedDataParallel]:
-    """A module does not know its wrapper, so `patch(ddp.module)` has to search for it."""
     if not (dist.is_available() and dist.is_initialized()):
         return []
     if module in _patches:  # Any wrapper made since then has been patched on the spot.
-        replica = _patches[module].replica()
-        return [wrapper] if replica is not None and (wrapper := replica.wrapper()) is not None else []
-    if not _search_for_wrappers(module):
-        return []
-    gc.collect()  # A discarded wrapper must not count on one rank and be gone on another.
-    return _search_for_wrappers(module)
+        return [] if (wrapper := _patches[module].wrapper) is None else [wrapper]
+    return wrappers_around(module)
 
 
-def _search_for_wrappers(module: nn.Module) -> list[DistributedDataParallel]:
-    wrappers = (thing for thing in gc.get_objects() if issubclass(type(thing), DistributedDataParallel))
-    return [wrapper for wrapper in wrappers if any(part is module for part in wrapper.modules())]
+def _options_within(module: nn.Module) -> Options:
+    """The options that were chosen earlier. They hold until a call names others."""
+    if patches := patches_in(module):
+        return patches[0].monitor.options
+    return _every_wrapper[-1][0] if _every_wrapper else Options()
 
 
-def _keep_hooks() -> None:
+def _place(engine: Engine) -> tuple[int, int]:
+    """This process's rank, and the number of ranks. Only rank 0 warns, also of a module with no wrapper."""
+    if engine.group is not None:
+        return engine.group.control.rank, engine.group.control.size
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def _patch_wrapper(wrapper: DistributedDataParallel, options: Options) -> None:
+    if (engine := engine_of(wrapper)) is None or not engine.fits(wrapper):
+        _start_engine(wrapper, options)
+    else:
+        engine.patch_again(options)
+        engine.serve(wrapper)
+        _register_wrapped(wrapper, engine)
+
+
+def _start_engine(wrapper: DistributedDataParallel, options: Options) -> None:
+    _register_wrapped(wrapper, DDPEngine(wrapper, options, on_outdated=_start_engine))
+
+
+def _register_wrapped(wrapper: DistributedDataParallel, engine: DDPEngine) -> None:
+    module = uncompiled(wrapper.module)
+    patch = _patches.get(module) or Patch()
+    patch.adopt(engine, wrapper.module)
+    _register(module, patch)
+
+
+def _register(module: nn.Module, patch: Patch) -> None:
+    for part in module.modules():  # The patch of a whole takes over those of its parts.
+        if (earlier := _patches.get(part)) is not None and earlier is not patch and earlier.local is not None:
+            earlier.close()
+            _patches[part] = patch
+    _patches[module] = patch
+    autocast.protect(module)
+    _update_hooks()
+
+
+def _update_hooks() -> None:
     needed = bool(_patches or _every_wrapper)
     if needed and not _handles:
         _handles.append(register_module_module_registration_hook(_module_registered))
     while _handles and not needed:
         _handles.pop().remove()
-    guards.keep_watch()
+    optimizer_hooks.update()
 
 
 def _module_registered(owner: nn.Module, name: str, module: nn.Module | None) -> None:
-    """Every wrapper stores its module in its constructor, which is how we come to see it."""
+    """Patch a new wrapper. Every wrapper stores its module in its constructor, which is how we come to see it."""
     if module is None:
         return
     if not isinstance(owner, DistributedDataParallel):
         if (refusal := refusals.foreign_wrapper(type(owner))) is not None and patches_in(module):
             raise refusal
         return
-    if name != "module" or _torch.has_reducer(owner) or not (_every_wrapper or patches_in(module)):
+    if name != "module" or has_reducer(owner) or not (_every_wrapper or patches_in(module)):
         return
-    _torch.require_known_torch(owner, constructed=False)
-    refusals.require_supported_modes(owner)
+    require_known_torch(owner, constructed=False)
+    require_supported_modes(owner)
 
     def patch_it() -> None:
         refusals.require_supported_model(module)
-        _patch_wrapper(owner, _options_within(module))
+        _start_engine(owner, _options_within(module))
         for _, on_patched in _every_wrapper:
             if on_patched is not None:
                 on_patched(owner)
 
-    _torch.when_constructed(owner, patch_it)
+    when_constructed(owner, patch_it)
+
+
+def _not_patched(model: nn.Module) -> GradPatchError:
+    return GradPatchError(f"This {type(model).__name__} is not patched. Call gradpatch.patch(model) first.")

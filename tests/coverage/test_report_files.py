@@ -11,7 +11,7 @@ import pytest
 from coverage_runs import counted_run
 
 from gradpatch import GradPatchError, Report
-from gradpatch.coverage import command, files
+from gradpatch.coverage.report import command, files
 
 # Written by the first release. Never regenerate it: later releases must go on opening it.
 SAMPLE = Path(__file__).with_name("report-v1.json")

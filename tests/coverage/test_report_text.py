@@ -7,9 +7,9 @@ from coverage_runs import counted_run
 from rich.console import Console
 
 from gradpatch import GradPatchError, Report
-from gradpatch.coverage.counts import MOST_BINS, Counts
-from gradpatch.coverage.folding import fold
+from gradpatch.coverage.counting.counts import MOST_BINS, Counts
 from gradpatch.coverage.records import ParameterRecord, Share
+from gradpatch.coverage.report.folding import fold
 
 LAYERS = [f"layers.{i}.{part}.{kind}" for i in range(12) for part in ("attn", "mlp") for kind in ("weight", "bias")]
 

@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from gradpatch import api
-from gradpatch.adapting.dropping import replicas_in
-from gradpatch.adapting.ledger import Ledger
-from gradpatch.coverage.report import Report
-from gradpatch.errors import GradPatchError
+import gradpatch
+from gradpatch import GradPatchError, Report
+from gradpatch.adapting.logged_coverage import LoggedCoverage
 from gradpatch.options import Average, OnMissing, Options, as_globs
 
 
 class Adapter:
+    """What the callbacks and the plugin have in common. Like them, it uses only calls that a user could make."""
+
     def __init__(
         self,
         *,
@@ -25,7 +25,7 @@ class Adapter:
         patience: int = Options.patience,
         expect_missing: Sequence[str] | str = Options.expect_missing,
     ) -> None:
-        """The options are those of `gradpatch.patch`, spelled out for tools that read signatures.
+        """Take the options of `gradpatch.patch`. They are spelled out for tools that read signatures.
 
         Args:
             average: divide a summed gradient by all ranks ("world") or by those that gave one ("contributors").
@@ -35,33 +35,33 @@ class Adapter:
             expect_missing: globs of parameter names that may go without.
         """
         self.options = Options(average, overlap, on_missing, patience, as_globs(expect_missing))
-        self._ledger = Ledger()
+        self._coverage = LoggedCoverage()
         self._undo = ExitStack()
 
     def report(self) -> Report:
         """Gradient coverage so far, or of the training that has ended. It does not communicate."""
-        if not self._ledger:
+        if not self._coverage:
             raise GradPatchError(f"This {type(self).__name__} has patched no model yet. Ask once training has begun.")
-        return self._ledger.report()
+        return self._coverage.report()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as a spawned process gets, starts afresh."""
-        return {**vars(self), "_ledger": None, "_undo": None}
+        """The options alone, so that a copy, such as a spawned process gets, starts afresh."""
+        return {**vars(self), "_coverage": None, "_undo": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _ledger=Ledger(), _undo=ExitStack())
+        vars(self).update(state, _coverage=LoggedCoverage(), _undo=ExitStack())
 
-    def _start_ledger(self) -> None:
-        self._ledger = Ledger()
+    def _restart_coverage(self) -> None:
+        self._coverage = LoggedCoverage()
 
     def _patch(self, model: nn.Module) -> None:
-        api.patch(model, **asdict(self.options))
+        gradpatch.patch(model, **asdict(self.options))
 
     def _follow(self, model: nn.Module, ranks: int, cure: str) -> None:
         """Count a patched model's coverage, unless it lacks the wrapper that it needs."""
-        if ranks > 1 and not replicas_in(model):
+        if ranks > 1 and not gradpatch.status(model).wrapped:
             refuse_unwrapped(model, ranks, cure)
-        self._ledger.add(model)
+        self._coverage.add(model)
 
 
 def refuse_unwrapped(model: nn.Module, ranks: int, cure: str) -> NoReturn:

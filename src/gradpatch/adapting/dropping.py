@@ -4,25 +4,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from gradpatch import api, registry
+import gradpatch
+from gradpatch import GradPatchError
 from gradpatch.adapting.overrides import override
-from gradpatch.errors import GradPatchError
-from gradpatch.sync.replica import Replica
-
-
-def replicas_in(model: nn.Module) -> list[Replica]:
-    """Found through the patch, since Accelerate can cut the wrapper out of a compiled model's attributes."""
-    found = (patch.replica() for patch in registry.patches_in(model))
-    return [replica for replica in found if replica is not None and replica.wrapper() is not None]
 
 
 def has_gradients(optimizer: Optimizer) -> bool:
@@ -31,8 +22,8 @@ def has_gradients(optimizer: Optimizer) -> bool:
 
 def join_if_unreached(model: nn.Module) -> None:
     """After a backward that was to synchronise the model and never reached it, take part with no gradients."""
-    if any(replica.armed for replica in replicas_in(model)):
-        api.backward(model, None)
+    if gradpatch.status(model).armed:
+        gradpatch.backward(model, None)
 
 
 class AcceleratorBackward:
@@ -41,46 +32,27 @@ class AcceleratorBackward:
     def __init__(self, accelerator: Any, models: Sequence[nn.Module], undo: ExitStack) -> None:
         self._accelerator, self._models, self._undo = accelerator, models, undo
         self._guarded_optimizers: set[int] = set()
-        self._forwards_at_last_backward: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
         override(accelerator, "backward", self._backward, undo)
 
     def _backward(self, backward: Callable[..., None], loss: Any, **kwargs: Any) -> None:
         if not (loss is None or isinstance(loss, (Tensor, int, float))):
             raise GradPatchError(f"accelerator.backward takes a loss tensor or None, not {type(loss).__name__}.")
         if isinstance(loss, Tensor) and loss.requires_grad:
-            armed = [replica for replica in self._replicas() if replica.armed]
+            armed = [model for model in self._models if gradpatch.status(model).armed]
             hollow = not _may_reach_parameters(loss)
             backward(loss, **kwargs)
-            if hollow and all(replica.armed for replica in armed):
+            if hollow and all(gradpatch.status(model).armed for model in armed):
                 self._drop_batch()
             elif len(self._models) == 1:  # Of several, one may rightly wait for a later backward.
                 join_if_unreached(self._models[0])
         else:
             self._drop_batch()
-        self._forwards_at_last_backward.update((replica, replica.forwards) for replica in self._replicas())
         if self._accelerator.scaler is not None:
             self._prepare_scaler()
 
-    def _replicas(self) -> list[Replica]:
-        return list(dict.fromkeys(replica for model in self._models for replica in replicas_in(model)))
-
     def _drop_batch(self) -> None:
-        """Take part in the other ranks' backward, without knowing which models it reaches.
-
-        A rank that ran any forward is taken to have run the same ones as the others. With none, it makes up for all.
-        """
-        replicas = self._replicas()
-        armed = [replica for replica in replicas if replica.armed and replica.forwarded]
-        forwarded = [r for r in replicas if r.forwarded and r.forwards != self._forwards_at_last_backward.get(r, 0)]
-        has_buffers = any(wrapper.will_sync_module_buffers() for wrapper in _wrappers_of(replicas))
-        if armed and not forwarded and len(replicas) > 1 and has_buffers:
-            raise GradPatchError(
-                "accelerator.backward got no loss, and this rank has run no forward since the last backward. With "
-                "several models that have buffers, gradpatch cannot tell which forwards the other ranks are in. Run "
-                "the same forwards on every rank, or name the models: gradpatch.backward(models, None)."
-            )
-        if wrappers := _wrappers_of(armed or forwarded or replicas):
-            api.backward(wrappers, None)
+        if wrapped := [model for model in self._models if gradpatch.status(model).wrapped]:
+            gradpatch.drop_batch(wrapped)
 
     def _prepare_scaler(self) -> None:
         """GradScaler fails if it has never scaled anything, and in a step without any gradient."""
@@ -98,10 +70,6 @@ class AcceleratorBackward:
             return scaler.update(scaler.get_scale())  # Ends the scaler's step, which clipping may have begun.
 
         return step_unless_empty
-
-
-def _wrappers_of(replicas: list[Replica]) -> list[DistributedDataParallel]:
-    return [wrapper for replica in replicas if (wrapper := replica.wrapper()) is not None]
 
 
 def _may_reach_parameters(loss: Tensor) -> bool:

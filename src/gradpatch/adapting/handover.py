@@ -6,7 +6,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from gradpatch.coverage.report import Report
+from gradpatch import Report
 
 
 class Handover:

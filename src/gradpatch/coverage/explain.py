@@ -1,25 +1,24 @@
 """`explain`: watch one step, and say why each missing gradient is missing."""
 
-import functools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from gradpatch import _torch
+from gradpatch._torch.dynamo import compilations, compiler_is_loaded, is_compiled
+from gradpatch._torch.tracing import WRAPPER_ATTRIBUTES
 from gradpatch.coverage.causes import FROZEN, Finding
-from gradpatch.coverage.module_hooks import hook_all_modules
 from gradpatch.coverage.names import match_globs, plain_name, spellings
 from gradpatch.coverage.records import ModelRecord, ParameterRecord
 from gradpatch.coverage.report import Report
-from gradpatch.coverage.trace import Trace
+from gradpatch.coverage.tracing.module_hooks import hook_all_modules
+from gradpatch.coverage.tracing.trace import Trace
 from gradpatch.errors import GradPatchError
+from gradpatch.grads.arrivals import UNUSED, Arrivals
 from gradpatch.options import as_globs
 
 _NO_BACKWARD = "No backward ran inside the block. Put the forward, the loss and backward() in it."
@@ -41,68 +40,34 @@ def explain(model: nn.Module, *, expect_missing: Iterable[str] = ()) -> Iterator
     named = list(module.named_parameters())
     parameters = [parameter for _, parameter in named]
     expected, notes = match_globs(as_globs(expect_missing), spellings(module, named))
-    trace, arrivals, found = Trace(module, parameters), _Arrivals(parameters), Report()
+    trace, arrivals, found = Trace(module, parameters), Arrivals(parameters), Report()
     try:
         with _watching(model, trace, arrivals):
             yield found
     finally:
-        if arrivals.given and not trace.saw_forward:
+        given = (arrivals.marks != UNUSED).tolist()
+        if any(given) and not trace.saw_forward:
             trace.blind_because = trace.blind_because or "no forward was seen inside the block"
         saw_backward = trace.flow.last_backward is not None
         findings = trace.findings(saw_backward)
         records = tuple(
-            _record(plain_name(name), parameter, index in arrivals.given, findings[index], expected[index])
+            _record(plain_name(name), parameter, given[index], findings[index], expected[index])
             for index, (name, parameter) in enumerate(named)
         )
-        notes += [] if saw_backward or arrivals.any_backward else [_NO_BACKWARD]
+        notes += [] if saw_backward or any(given) or arrivals.log.undefined else [_NO_BACKWARD]
         found.models = [ModelRecord(records, syncs=1, explained=True, notes=tuple(notes))]
 
 
-class _Arrivals:
-    """Which parameters this process's backward gave a gradient. `.grad` may be older, or come from other ranks."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.given: set[int] = set()
-        self.any_backward = False
-        self._parameters = parameters
-        self._nodes: dict[int, Any] = {}
-        self._handles: list[Any] = []
-
-    def watch(self) -> None:
-        """Called again before each backward: the forward may have thawed, recast or materialised a parameter."""
-        with torch.inference_mode(False), torch.enable_grad():
-            for index, parameter in enumerate(self._parameters):
-                if is_lazy(parameter) or not parameter.requires_grad or parameter.is_inference():
-                    continue
-                hook = functools.partial(self._arrived, index)
-                if parameter.layout != torch.strided:  # These have no view through which to reach their node.
-                    self._handles.append(parameter.register_hook(lambda gradient, hook=hook: hook((gradient,))))
-                elif (node := get_gradient_edge(parameter).node) is not self._nodes.get(index):
-                    self._nodes[index] = node
-                    self._handles.append(node.register_prehook(hook))
-
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._nodes.clear()
-
-    def _arrived(self, index: int, gradients: tuple[Tensor | None, ...]) -> None:
-        self.any_backward = True
-        if gradients[0] is not None and self._parameters[index].requires_grad:
-            self.given.add(index)
-
-
 @contextmanager
-def _watching(model: nn.Module, trace: Trace, arrivals: _Arrivals) -> Iterator[None]:
+def _watching(model: nn.Module, trace: Trace, arrivals: Arrivals) -> Iterator[None]:
     with ExitStack() as cleanup:
         cleanup.callback(arrivals.close)
-        arrivals.watch()
-        trace.before_backward = arrivals.watch
-        runs_eagerly = hasattr(torch.compiler, "set_stance") and _torch.compiler_is_loaded()
+        trace.before_backward = arrivals.attach  # The forward may have materialised a parameter.
+        runs_eagerly = hasattr(torch.compiler, "set_stance") and compiler_is_loaded()
         if runs_eagerly:
             cleanup.enter_context(torch.compiler.set_stance("force_eager"))
-        compilations = _torch.compilations()
-        compiled = not runs_eagerly and any(map(_torch.is_compiled, model.modules()))
+        compiled_before = compilations()
+        compiled = not runs_eagerly and any(map(is_compiled, model.modules()))
         if not compiled:
             for handle in hook_all_modules(trace.module_starts, trace.module_ends):
                 cleanup.callback(handle.remove)
@@ -112,13 +77,13 @@ def _watching(model: nn.Module, trace: Trace, arrivals: _Arrivals) -> Iterator[N
         try:
             yield
         finally:
-            if compiled or _torch.compilations() != compilations:
+            if compiled or compilations() != compiled_before:
                 trace.blind_because = "compiled code cannot be traced"
 
 
 @contextmanager
 def _without_warning_on_global_hooks() -> Iterator[None]:
-    """Torch warns that they fire for a compiled module's wrapper too, which does no harm here."""
+    """Silence torch's warning that global hooks fire for a compiled module's wrapper too. That does no harm here."""
     warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks", UserWarning)
     added = warnings.filters[0]
     try:
@@ -152,5 +117,5 @@ def _users_module(model: nn.Module) -> nn.Module:
     if isinstance(model, (DistributedDataParallel, DataParallel)):
         return _users_module(model.module)
     children = dict(model.named_children())
-    inner = next((children[name] for name in _torch.WRAPPER_ATTRIBUTES if name in children), None)
+    inner = next((children[name] for name in WRAPPER_ATTRIBUTES if name in children), None)
     return model if inner is None else _users_module(inner)

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from gradpatch._torch import WRAPPER_ATTRIBUTES
+from gradpatch._torch.tracing import WRAPPER_ATTRIBUTES
 
 
 def plain_name(name: str) -> str:

@@ -1,8 +1,8 @@
 """What a report knows, and the arithmetic on it."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gradpatch.coverage.causes import Finding
@@ -50,6 +50,14 @@ class ModelRecord:
     world_size: int = 1
     bin_width: int = 1
     notes: tuple[str, ...] = ()
+
+    @property
+    def counts_here(self) -> list[int]:
+        return [parameter.this_rank for parameter in self.parameters]
+
+    def with_ranks(self, counts: Sequence[Sequence[int]]) -> "ModelRecord":
+        """The same record, with each rank's `counts_here`."""
+        return replace(self, parameters=tuple(replace(p, by_rank=c) for p, c in zip(self.parameters, zip(*counts))))
 
     def full_name(self, parameter: ParameterRecord) -> str:
         return f"{self.label}.{parameter.name}" if self.label else parameter.name

@@ -7,23 +7,20 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from gradpatch.adapting.ledger import Ledger
 from gradpatch.coverage.report import Report
+from gradpatch.run_coverage import RunCoverage
 
 _LONGEST_WAIT = datetime.timedelta(seconds=10)
 
 
-def publish(ledger: Ledger, rank: int) -> None:
-    counts = {
-        label: [parameter.this_rank for parameter in monitor.report().models[0].parameters]
-        for label, monitor in ledger.monitors().items()
-    }
+def publish(coverage: RunCoverage, rank: int) -> None:
+    counts = {label: report.models[0].counts_here for label, report in coverage.reports().items()}
     with suppress(RuntimeError):  # The report is valid without these counts.
         if (store := _launcher_store()) is not None:
             store.set(str(rank), json.dumps(counts))
 
 
-def collect(ledger: Ledger) -> Report | None:
+def collect(coverage: RunCoverage) -> Report | None:
     """The report with every rank's counts, or None if they cannot be had."""
     try:
         if (store := _launcher_store()) is None:
@@ -33,13 +30,12 @@ def collect(ledger: Ledger) -> Report | None:
         others = [json.loads(store.get(key)) for key in keys]
     except RuntimeError:
         return None
-    reports = {}
-    for label, monitor in ledger.monitors().items():
-        reports[label] = monitor.report()
-        model, theirs = reports[label].models[0], [counts.get(label, []) for counts in others]
+    reports = coverage.reports()
+    for label, report in reports.items():
+        model, theirs = report.models[0], [counts.get(label, []) for counts in others]
         # A model on a subgroup has other models as its namesakes on the other ranks.
         if model.world_size == len(others) + 1 and all(len(counts) == len(model.parameters) for counts in theirs):
-            reports[label] = monitor.report(lambda mine, theirs=theirs: [mine, *theirs])  # type: ignore[misc]
+            reports[label] = Report([model.with_ranks([model.counts_here, *theirs])])
     return Report.combine(reports)
 
 

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradpatch import registry
-from gradpatch.adapting.ledger import Ledger
 from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError
 from gradpatch.options import Options
+from gradpatch.run_coverage import RunCoverage
 from gradpatch.runner import exchange
 
 _SETTINGS = "GRADPATCH_RUN"
@@ -25,14 +25,14 @@ class Session:
     def __init__(self, options: Options, report_file: str | None) -> None:
         self._report_file = report_file
         self._file_at_start = self._file_identity()
-        self._ledger = Ledger()
+        self._coverage = RunCoverage()
         self._rank = 0
         self._unsaved_in: int | None = None  # A process id, because a fork inherits this object.
         self.stop = registry.patch_every_wrapper(options, self._patched)
 
     def end(self, succeeded: bool) -> None:
         """Call it in the process of the command itself, when the script has ended."""
-        if self._ledger:
+        if self._coverage:
             if not self._save(with_other_ranks=succeeded) and succeeded:
                 raise SystemExit(1)
         elif succeeded and os.environ.get("RANK", "0") == "0":
@@ -43,7 +43,7 @@ class Session:
                 _say("This rank built no DistributedDataParallel model, so nothing was patched.")
 
     def _patched(self, wrapper: DistributedDataParallel) -> None:
-        self._ledger.add(wrapper)
+        self._coverage.add(wrapper)
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         if self._unsaved_in != os.getpid():
             self._unsaved_in = os.getpid()
@@ -55,11 +55,11 @@ class Session:
             return True
         self._unsaved_in = None
         if self._rank != 0:
-            exchange.publish(self._ledger, self._rank)
+            exchange.publish(self._coverage, self._rank)
             return True
-        if not self._write(self._ledger.report()):
+        if not self._write(self._coverage.report()):
             return False
-        complete = exchange.collect(self._ledger) if with_other_ranks and os.path.isfile(self._report_file) else None
+        complete = exchange.collect(self._coverage) if with_other_ranks and os.path.isfile(self._report_file) else None
         return complete is None or self._write(complete)
 
     def _write(self, report: Report) -> bool:

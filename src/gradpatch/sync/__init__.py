@@ -1,1 +1,1 @@
-"""One synchronisation. A gradient passes through one way: watched, bucketed, reduced, counted."""
+"""Names that stored pickles refer to. They must stay where they are, and nothing else belongs here."""

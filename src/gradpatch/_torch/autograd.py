@@ -1,0 +1,38 @@
+"""The autograd engine. No public API says which backward is running or where it will go."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NO_TASK = -1
+
+
+# The id of the running backward, or NO_TASK. A reentrant checkpoint's inner backward has its own.
+# Bound directly, since every parameter's hook calls it.
+current_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: NO_TASK)
+
+
+def current_node() -> Any:
+    """In a final callback: the node whose inner backward has ended, or None after the outermost one."""
+    return torch._C._current_autograd_node()
+
+
+def after_current_task(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_execute(nodes: Sequence[Any]) -> list[bool]:
+    """Which nodes the running backward reaches. It cannot see into reentrant checkpoints."""
+    reaches = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+    return [node is not None and reaches(node) for node in nodes]
+
+
+def accumulates_everywhere() -> bool:
+    """False under `torch.autograd.grad` and `backward(inputs=...)`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def steps_in_backward(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")

@@ -1,0 +1,68 @@
+"""The compiler: keeping it out of gradpatch's hooks, and noticing what it has compiled."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+COMPILED_ATTRIBUTE = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
+
+
+def never_compiled(function: Function) -> Function:
+    """Like `torch.compiler.disable`, but it leaves the slow import of dynamo until the first call."""
+    return cast(Function, torch._disable_dynamo(function))
+
+
+def skip_when_compiling(function: Callable[..., Any]) -> None:
+    """Cheaper than `never_compiled`, as it adds no wrapper, but it does not cover what `function` calls."""
+    from torch._dynamo.decorators import skip
+
+    skip(function)
+
+
+def compiler_is_loaded() -> bool:
+    """Nothing can have been compiled before that, and asking the compiler itself would import it."""
+    return "torch._dynamo" in sys.modules
+
+
+def compiled_autograd_is_on() -> bool:
+    from torch._dynamo import compiled_autograd, config
+
+    running = getattr(compiled_autograd, "in_compiled_autograd_region", False)
+    return bool(running or compiled_autograd.compiled_autograd_enabled or getattr(config, "compiled_autograd", False))
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s wrapper."""
+    inner = dict(module.named_children()).get(COMPILED_ATTRIBUTE)
+    return module if inner is None else uncompiled(inner)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this is `torch.compile`'s wrapper, or has had `compile()` called on it."""
+    return COMPILED_ATTRIBUTE in module._modules or module.__dict__.get("_compiled_call_impl") is not None
+
+
+def compilations() -> int:
+    """How often dynamo has compiled a frame. Nothing on a module shows that it is compiled from outside."""
+    return sum(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COMPILE_COUNTER", {}).values())
+
+
+def before_compiling(callback: Callable[[], None]) -> Callable[[], None]:
+    """Call back before dynamo reads a frame, and with it the global hooks. Returns what undoes this."""
+    from torch._dynamo import callback_handler
+
+    def on_start(*ignored: Any) -> None:
+        callback()
+
+    def undo() -> None:
+        if on_start in callback_handler.start_callbacks:  # torch.compiler.reset() drops them all.
+            callback_handler.remove_start_callback(on_start)
+
+    callback_handler.register_start_callback(on_start)
+    return undo

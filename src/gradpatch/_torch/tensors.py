@@ -1,0 +1,58 @@
+"""The internals of tensors, their storages, and the modules that hold them."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """One call, and on CUDA one kernel, for many copies."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # It grows with each change in place.
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of. Changing a view in place routes its gradient straight there."""
+    return tensor._base
+
+
+def member_tables(module: nn.Module) -> list[Any]:
+    """The live dicts of parameters and children. Reading them is ten times cheaper than `parameters()`."""
+    tables = (table for part in module.modules() for table in (part._parameters, part._modules))
+    return [table for table in tables if isinstance(table, dict)]  # TorchScript's are not, and cannot grow.
+
+
+# Equal for tensors that share their storage. Bound directly, since each gradient is asked in each step.
+storage_address: Callable[[Tensor], int] = getattr(torch._C, "_storage_address", id)
+
+
+def storage_users(tensors: Iterable[Tensor]) -> list[int]:
+    """For each tensor, how many tensors and storage objects refer to its storage."""
+    return list(map(torch._C._storage_Use_Count, map(storage_address, tensors)))
+
+
+CAN_ALIAS = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def alias_with_own_storage(view: Tensor) -> Tensor:
+    """A tensor on the memory of a dense view, whose storage can be saved, shared or freed without the view's base."""
+    start = view.storage_offset() * view.itemsize
+    storage = view.untyped_storage()[start : start + view.nbytes]
+    storage.resize_ = functools.partial(_move_out_and_resize, weakref.ref(storage))
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
+def _move_out_and_resize(reference: Callable[[], Any], size: int) -> Any:
+    """Resize a slice of another storage. torch refuses that until it has memory of its own."""
+    storage = reference()
+    storage._swap_data_ptr_(storage.clone())
+    vars(storage).pop("resize_", None)
+    return storage.resize_(size)

@@ -1,0 +1,1 @@
+"""How the ranks talk about gradients, as opposed to sending them."""

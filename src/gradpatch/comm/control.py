@@ -1,0 +1,189 @@
+"""The control group, which carries the small messages behind every decision that the ranks share."""
+
+import contextlib
+import datetime
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from gradpatch._torch.c10d import connect_gloo, group_timeout, live_groups
+from gradpatch.comm.gloo import recent_work, reduce_by_doubling, start_sum
+from gradpatch.comm.messages import HEADER_WORDS, Message, Words, frame, mismatch
+from gradpatch.errors import GradPatchError
+
+# gloo opens a socket for every pair of ranks. Beyond this size, the models' own group carries the messages.
+_MOST_GLOO_RANKS = 128
+_CONNECT_TIMEOUT = datetime.timedelta(seconds=20)
+_PATIENCE = 0.95  # Of the group's timeout, so that our error comes before NCCL's watchdog ends the process.
+
+
+class ControlGroup:
+    """The messages of one set of ranks. They go over a gloo group of their own where one can be had."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.failure: str | None = None  # Once set, the ranks are out of step and nothing more is tried.
+        self._timeout = datetime.timedelta()
+        # Weak, so that a destroyed group does not linger because of us.
+        self._groups: WeakKeyDictionary[dist.ProcessGroup, tuple[datetime.timedelta, torch.device]] = (
+            WeakKeyDictionary()
+        )
+        self._gloo: Any = None
+        self._number = 0
+        self._previous: Message | None = None
+        self.expect(0, in_background=False)
+
+    @property
+    def is_separate(self) -> bool:
+        """Whether these messages are independent of the order of the collectives on the models' own groups."""
+        return self._gloo is not None
+
+    def add(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        """Serve one more process group of these ranks. No model may get less time than its own group allows."""
+        timeout, _ = self._groups.setdefault(group, (group_timeout(group, device), device))
+        if timeout > self._timeout:
+            setting = _setting()
+            self._timeout = timeout
+            self._gloo = self._connect(group, setting)
+
+    def expect(self, words: int, in_background: bool) -> None:
+        """Set the size of all messages, and whether some may run in the background. All ranks must set the same."""
+        self._words, self._in_background = max(words, self.size, 2), in_background
+
+    def sum(self, message: Message, payload: Words) -> None:
+        """Sum the payload over the ranks, in place."""
+        # Any two messages must pair, so where one may be in the background, all that could meet it go its way.
+        if self._in_background and self.is_separate and self._previous is not Message.MODEL_CHOICE:
+            self.start_sum(message, payload)(True)
+            return
+        framed = self._frame(message, payload)
+        self._reduce(message, framed, np.add)
+        self._unframe(framed, payload)
+
+    def start_sum(self, message: Message, payload: Words) -> Callable[[bool], bool]:
+        """Start a sum in the background, on a separate group. The result, `done(block)`, says whether it has ended."""
+        framed = self._frame(message, payload)
+        with self._exchanging(message):
+            work = start_sum(self._gloo, framed)
+
+        def done(block: bool) -> bool:
+            if not (block or work.is_completed()):
+                return False
+            with self._exchanging(message):
+                work.wait()
+            self._unframe(framed, payload)
+            return True
+
+        return done
+
+    def max(self, message: Message, payload: Words) -> None:
+        """Take each word's maximum over the ranks, in place."""
+        self.sum(message, payload[:0])
+        self._reduce(message, payload, np.maximum)
+
+    def gather(self, message: Message, value: Any) -> list[Any]:
+        """Every rank's `value`, sent as JSON."""
+        text, lengths = json.dumps(value).encode(), np.zeros(self.size, np.int64)
+        lengths[self.rank] = len(text)
+        self.sum(message, lengths)
+        mine = torch.frombuffer(bytearray(text.ljust(int(lengths.max()))), dtype=torch.uint8)
+        with self._exchanging(message):
+            if self.is_separate:
+                everyone = [torch.empty_like(mine) for _ in lengths]
+                recent_work.append(work := self._gloo.allgather([everyone], [mine]))
+                work.wait()
+            else:
+                group, device = self._models_group()
+                everyone = [torch.empty_like(mine, device=device) for _ in lengths]
+                dist.all_gather(everyone, mine.to(device), group)
+        return [json.loads(bytes(theirs.tolist())) for theirs in everyone]
+
+    def require_in_step(self) -> None:
+        if self.failure is not None:
+            raise GradPatchError(f"The ranks are out of step after an earlier failure. {self.failure}")
+
+    def fail(self, reason: str) -> GradPatchError:
+        """Note that the ranks are out of step for good, and return the error that says why."""
+        self.failure = self.failure or reason
+        return GradPatchError(reason)
+
+    @contextlib.contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Turn a failed collective into an error that says what it was for."""
+        self.require_in_step()
+        try:
+            yield
+        except (GradPatchError, torch.cuda.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            raise self.fail(
+                f"Rank {self.rank} was waiting for {what}, and that failed (the group's timeout is "
+                f"{self._timeout.total_seconds():g} s). Another rank has died, stalled or taken a different path: "
+                "look at its log, then restart from a checkpoint. A rank that has no loss must call "
+                "gradpatch.backward(model, None), which makes up for one skipped forward and no more. "
+                f"The backend said: {error}"
+            ) from error
+
+    def _exchanging(self, message: Message) -> contextlib.AbstractContextManager[None]:
+        return self.waiting_for(f"the other ranks to {message.value}")
+
+    def _frame(self, message: Message, payload: Words) -> Words:
+        self._number, self._previous = self._number + 1, message
+        return frame(message, self._number, payload, self._words)
+
+    def _unframe(self, summed: Words, payload: Words) -> None:
+        if reason := mismatch(summed, self._number, self.size):
+            raise self.fail(reason)
+        payload[:] = summed[HEADER_WORDS : HEADER_WORDS + len(payload)]
+
+    def _reduce(self, message: Message, words: Words, combine: np.ufunc) -> None:
+        with self._exchanging(message):
+            if self.is_separate:
+                reduce_by_doubling(self._gloo, words, combine)
+                return
+            group, device = self._models_group()
+            on_host = torch.frombuffer(words, dtype=torch.int64)
+            on_device = on_host.to(device)
+            dist.all_reduce(on_device, dist.ReduceOp.SUM if combine is np.add else dist.ReduceOp.MAX, group)
+            on_host.copy_(on_device)
+
+    def _models_group(self) -> tuple[dist.ProcessGroup, torch.device]:
+        """The most patient of the process groups that have not been destroyed, and its device."""
+        alive = live_groups()
+        if not (groups := [group for group in self._groups if group in alive]):
+            raise GradPatchError("This model's process group has been destroyed. Wrap the module on a live group.")
+        group = max(groups, key=lambda group: self._groups[group][0])
+        return group, self._groups[group][1]
+
+    def _connect(self, group: dist.ProcessGroup, setting: str) -> Any:
+        """A gloo group of the same ranks, or None on all of them."""
+        willing = setting == "gloo" or (setting == "auto" and self.size <= _MOST_GLOO_RANKS)
+        # A fresh name, because the store outlives a restart of the ranks and still holds their old addresses.
+        votes = np.array([not (willing and dist.is_gloo_available()), uuid.uuid4().int >> 82], np.int64)
+        self.sum(Message.PATCH, votes)
+        if votes[0]:
+            return None
+        try:
+            trial = connect_gloo(group, f"gradpatch-trial/{votes[1]}", min(_CONNECT_TIMEOUT, self._timeout / 2))
+            start_sum(trial, np.zeros(1, np.int64)).wait()
+        except RuntimeError:
+            trial = None
+        failed = np.array([trial is None], np.int64)
+        self.sum(Message.PATCH, failed)
+        # An older gloo keeps the timeout that it connected with, whatever a collective asks for. So connect again.
+        with self._exchanging(Message.PATCH):
+            return None if failed[0] else connect_gloo(group, f"gradpatch/{votes[1]}", self._timeout * _PATIENCE)
+
+
+def _setting() -> str:
+    setting = os.environ.get("GRADPATCH_CENSUS", "auto")
+    if setting not in ("auto", "gloo", "group"):
+        raise GradPatchError(f"GRADPATCH_CENSUS must be auto, gloo or group, not {setting!r}.")
+    return setting

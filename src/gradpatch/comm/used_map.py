@@ -1,0 +1,98 @@
+"""The used map: the message that ends each backward. Each rank fills in its own figures, and gets their sums."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Counts = NDArray[np.uint16]
+_LANES = 4  # Four 16-bit counts travel in one int64, which every backend can sum.
+_MODEL_FACTS = 8
+_ALL_EQUAL_COUNTS = 16
+_MOST_RANKS_TO_NAME = 255  # A sum of more could overflow its 16 bits.
+_BITS = np.arange(_ALL_EQUAL_COUNTS)
+
+
+class RankFact(IntEnum):
+    """What a rank says about itself."""
+
+    FAILED = 0  # Its backward ended in an exception.
+    SAW_COLLECTIVE = 1  # The model's own backward made a collective.
+    STEPPING = 2  # It came from optimizer.step(), without a backward.
+    JOINED = 3  # It has run out of data under join().
+
+
+class ModelFact(IntEnum):
+    """What a rank says about one model."""
+
+    WANTED = 0  # This backward is to synchronise the model.
+    GONE = 1  # The model was freed or unpatched.
+    HOOKED = 2  # It has a comm hook.
+    PARTIAL = 3  # Its gradients hold part of a local backward that failed.
+    ACCUMULATING = 4  # Its gradients hold the result of an earlier synchronisation.
+    OWED = 5  # It is armed and has gradients from no_sync(), so it is due even if this backward misses it.
+    SKIPS_BROADCAST = 6  # Its next forward would not broadcast the buffers.
+
+
+class AllEqual:
+    """Tells whether the ranks that enter a number enter the same one: each low bit is then set on all or on none."""
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+
+    def enter(self, number: int | None) -> None:
+        if number is not None:
+            self._counts[:] = ((number & 0x7FFF) << 1 | 1) >> _BITS & 1
+
+    @property
+    def holds(self) -> bool:
+        counts = self._counts.tolist()
+        return set(counts) <= {0, counts[0]}
+
+
+class ModelMap:
+    """One model's part of the used map."""
+
+    _HEADER = _MODEL_FACTS + 2 * _ALL_EQUAL_COUNTS
+
+    def __init__(self, counts: Counts) -> None:
+        self.facts = counts[:_MODEL_FACTS]
+        self.steps, self.learning_rates = map(AllEqual, counts[_MODEL_FACTS : self._HEADER].reshape(2, -1))
+        # For each parameter: it got a gradient; its bucket left without all of it; it is dense; it requires grad.
+        self.used, self.late, self.dense, self.trainable, self._senders = counts[self._HEADER :].reshape(5, -1)
+
+    @classmethod
+    def length(cls, parameters: int) -> int:
+        return cls._HEADER + 5 * parameters
+
+    def declare_offers(self, dense: NDArray[np.bool_], sparse: NDArray[np.bool_], rank: int, size: int) -> None:
+        """Enter the parameters for which this rank has a dense or a sparse gradient to send."""
+        self.dense[:] = dense
+        if size <= _MOST_RANKS_TO_NAME:  # Where one rank alone has an offer, the sum of their numbers names it.
+            self._senders[:] = dense * rank + sparse * size
+
+    def sole_senders(self, size: int) -> NDArray[np.intp]:
+        """For each parameter, the only rank that has anything to send, or -1."""
+        alone = (self.dense == 1) & (self._senders < size) & (size <= _MOST_RANKS_TO_NAME)
+        return np.where(alone, self._senders.astype(np.intp), -1)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether some rank needs the model synchronised."""
+        return bool(self.facts[ModelFact.WANTED] or self.facts[ModelFact.OWED])
+
+
+class UsedMap:
+    """The map of all models of a group. Its size depends only on which are patched, so it is the same on all ranks."""
+
+    def __init__(self, model_sizes: Sequence[int]) -> None:
+        lengths = [ModelMap.length(size) for size in model_sizes]
+        counts = np.zeros(_LANES * (2 + sum(lengths) // _LANES), np.uint16)
+        self.words = counts.view(np.int64)
+        self.facts = counts[:_LANES]
+        self.models = []
+        start = _LANES
+        for length in lengths:
+            self.models.append(ModelMap(counts[start : start + length]))
+            start += length

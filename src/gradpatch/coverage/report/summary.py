@@ -1,0 +1,116 @@
+"""What a report says, before it is laid out as text or as a page."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from gradpatch.coverage.names import printable
+from gradpatch.coverage.records import ModelRecord, ParameterRecord, Share, element_share, tensor_share
+from gradpatch.coverage.report.folding import Row, fold
+
+MOST_ROWS = 30
+WORDY_COLUMNS = ("Parameters", "Cause", "Where")
+
+
+@dataclass(frozen=True)
+class Table:
+    """The incomplete rows of a model, worst first. `shown` has the row behind each line of `cells`."""
+
+    headings: list[str]
+    cells: list[list[str]]
+    shown: list[Row]
+    overflow: str
+
+
+def headline(parameters: Sequence[ParameterRecord]) -> str:
+    tensors, elements = tensor_share(parameters), element_share(parameters)
+    if not tensors.whole:
+        return "no parameter is expected to get a gradient"
+    return (
+        f"{tensors.part:,} of {counted(tensors.whole, 'tensor')} ({tensors}), "
+        f"{elements.part:,} of {counted(elements.whole, 'element')} ({elements})"
+    )
+
+
+def scope(model: ModelRecord) -> str:
+    if model.explained:
+        return "In one step, in this process."
+    if not model.syncs:
+        return "No synchronisation has been counted yet."
+    ranks = f" of {model.world_size} ranks, seen from rank {model.rank}" if model.world_size > 1 else ""
+    return f"Over {counted(model.syncs, 'synchronisation')}{ranks}."
+
+
+def table(model: ModelRecord, most_rows: int = MOST_ROWS) -> Table:
+    rows = _incomplete_rows(model, most_rows) if model.syncs else []
+    shown, hidden = rows[:most_rows], rows[most_rows:]
+    columns: dict[str, Callable[[Row], str]] = {
+        "Parameters": lambda row: printable(row.name),
+        "Tensors": lambda row: f"{len(row.parameters):,}",
+        "Elements": lambda row: f"{sum(p.elements for p in row.parameters):,}",
+    }
+    if not model.explained:
+        columns["Any rank" if model.world_size > 1 else "Got gradient"] = lambda row: _span(row, lambda p: [p.any_rank])
+    if model.world_size > 1:
+        columns[f"Rank {model.rank}"] = lambda row: _span(row, lambda p: [p.this_rank])
+    if model.world_size > 1 and any(p.by_rank for p in model.parameters):
+        columns["Each rank"] = lambda row: _span(row, lambda p: p.by_rank)
+    if any(row.parameters[0].finding for row in shown):
+        columns["Cause"] = lambda row: finding.cause if (finding := row.parameters[0].finding) else ""
+    if any(finding.where for row in shown if (finding := row.parameters[0].finding)):
+        columns["Where"] = lambda row: printable(finding.where) if (finding := row.parameters[0].finding) else ""
+    tensors = counted(sum(len(row.parameters) for row in hidden), "tensor")
+    overflow = f"... and {counted(len(hidden), 'more row')} ({tensors}); to_dict() lists every one." if hidden else ""
+    return Table(list(columns), [[cell(row) for cell in columns.values()] for row in shown], shown, overflow)
+
+
+def asides(model: ModelRecord) -> list[str]:
+    """Sentences on what the table leaves out."""
+    sentences = []
+    if not model.explained and (complete := sum(p.complete for p in model.parameters)):
+        sentences.append(f"Not shown: {counted(complete, 'tensor')} with a gradient every time.")
+    groups: dict[str, Callable[[ParameterRecord], bool]] = {
+        "Expected to be missing": lambda p: p.excused and not p.frozen,
+        "Frozen": lambda p: p.frozen,
+    }
+    for title, belongs in groups.items():
+        if rows := fold_where(model.parameters, belongs):
+            tensors = counted(sum(len(row.parameters) for row in rows), "tensor")
+            sentences.append(f"{title} ({tensors}): {listed(rows)}")
+    return sentences + [printable(note) for note in model.notes]
+
+
+def causes_in(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(finding.cause for row in rows if (finding := row.parameters[0].finding)))
+
+
+def fold_where(parameters: Sequence[ParameterRecord], belongs: Callable[[ParameterRecord], bool]) -> list[Row]:
+    return fold(parameters, lambda parameter: belongs(parameter) or None)
+
+
+def listed(rows: Sequence[Row], most: int = 4) -> str:
+    names = ", ".join(printable(row.name) for row in rows[:most])
+    return names if len(rows) <= most else f"{names} and {len(rows) - most:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _incomplete_rows(model: ModelRecord, most_rows: int) -> list[Row]:
+    def exact(p: ParameterRecord) -> Hashable:
+        return None if p.complete or p.excused else (p.finding, p.trainable, p.any_rank, p.this_rank, p.by_rank)
+
+    def rough(p: ParameterRecord) -> Hashable:
+        return None if p.complete or p.excused else (p.finding, p.any_rank == 0)
+
+    trainable = [parameter for parameter in model.parameters if not parameter.frozen]
+    rows = fold(trainable, exact)
+    if len(rows) > most_rows:  # Thousands of experts, each with a count of its own.
+        rows = fold(trainable, rough)
+    return sorted(rows, key=lambda row: min(Share(p.any_rank, p.trainable).fraction for p in row.parameters))
+
+
+def _span(row: Row, counts: Callable[[ParameterRecord], Sequence[int]]) -> str:
+    shares = [Share(pick(counts(p)), p.trainable) for p in row.parameters for pick in (min, max)]
+    low, high = (str(pick(shares, key=lambda share: share.fraction)) for pick in (min, max))
+    return low if low == high else f"{low} to {high}"

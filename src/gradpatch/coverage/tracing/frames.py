@@ -1,0 +1,191 @@
+"""What the Python stack says about a call into torch: whose line it is, and what it runs inside."""
+
+import inspect
+import linecache
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradpatch._torch.tracing import in_function_forward
+from gradpatch.coverage.causes import Site
+from gradpatch.coverage.tracing.operations import tensors_in
+
+# A cut inside these is reported at the line that called them.
+_LIBRARIES = frozenset({"torch", "numpy", "copy", "contextlib", "functools", "pickle", "einops"})
+_TRACING = ("gradpatch.coverage.", "torch.overrides")
+_GRAD_MODE = torch.no_grad.__module__
+COLLECTIVES = "torch.distributed.distributed_c10d"
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """The running forward of an `autograd.Function`, inside which torch has switched grad mode off."""
+
+    is_checkpoint: bool
+    has_input_with_grad: bool
+    site: Site | None
+
+
+_UNLISTED_FUNCTION = FunctionCall(is_checkpoint=False, has_input_with_grad=True, site=None)
+
+
+class Place(NamedTuple):
+    site: Site | None
+    in_gradpatch: bool
+    collective: str | None
+    calls: list[FunctionCall]  # Innermost first.
+
+    @property
+    def in_custom_function(self) -> bool:
+        """Such a Function brings its own backward, so what its forward does cuts nothing."""
+        return bool(self.calls) and not self.calls[0].is_checkpoint
+
+
+class _Switch(NamedTuple):
+    owner: int
+    enabled: bool
+    site: Site | None
+
+
+def is_checkpoint(function: type) -> bool:
+    """DeepSpeed, Megatron and FairScale have reentrant checkpoints of their own, all named so."""
+    return "checkpoint" in function.__name__.lower()
+
+
+class StackReader:
+    """`on_forward` hears of each module whose `forward` is called directly, which no hook sees.
+
+    `on_function` hears of the tensors given to each custom Function, whose kernel may be out of sight.
+    """
+
+    def __init__(
+        self,
+        forwards: Collection[CodeType],
+        on_forward: Callable[[object], None],
+        on_function: Callable[[list[Tensor], Site | None], None],
+    ) -> None:
+        self._forwards, self._on_forward, self._on_function = forwards, on_forward, on_function
+        self._functions = _functions_by_forward(torch.autograd.Function)
+        self._calls: dict[FrameType, FunctionCall] = {}
+        self._switches: list[_Switch] = []
+
+    def restart(self) -> None:
+        """Forget the frames seen so far, and take the present grad mode as the user's choice."""
+        self._calls = {}
+        self._switches = [_Switch(0, torch.is_grad_enabled() or in_function_forward(), None)]
+
+    @property
+    def user_disabled_grad(self) -> bool:
+        """Inside a Function, `torch.is_grad_enabled()` is false either way."""
+        return not self._switches[-1].enabled
+
+    @property
+    def no_grad_site(self) -> Site | None:
+        return self._switches[-1].site if self.user_disabled_grad else None
+
+    def place(self) -> Place:
+        start = _caller()
+        user, collective = _first_outside_libraries(start)
+        in_gradpatch = user is not None and _module_name(user).startswith("gradpatch.")
+        calls, in_function = {}, in_function_forward()
+        frame = start
+        while frame is not None:
+            if in_function and frame.f_code in self._functions:
+                calls[frame] = self._calls.get(frame) or self._new_call(frame)
+            elif frame.f_code in self._forwards and frame.f_back and not _is_module_call(frame.f_back):
+                self._on_forward(frame.f_locals.get(frame.f_code.co_varnames[0]))
+            frame = frame.f_back
+        self._calls = calls
+        running = list(calls.values()) or ([_UNLISTED_FUNCTION] if in_function else [])
+        return Place(_site(user), in_gradpatch, collective, running)
+
+    def switch_grad_mode(self, enabled: bool, place: Place) -> None:
+        """Follow `no_grad` and its relatives. Inside a Function, entering and leaving both ask for False."""
+        frame, outermost = _caller(), None
+        while frame is not None and _module_name(frame) == _GRAD_MODE:
+            frame, outermost = frame.f_back, frame
+        owner = id(outermost.f_locals.get("self")) if outermost else -1
+        self._switches = [switch for switch in self._switches if switch.owner != owner]
+        # A Function that switches grad off in its own forward only repeats what torch has done.
+        by_function = frame in self._calls or place.in_custom_function
+        if not by_function and (outermost is None or outermost.f_code.co_name not in ("__exit__", "__call__")):
+            self._switches.append(_Switch(owner, enabled, place.site))
+
+    def _new_call(self, frame: FrameType) -> FunctionCall:
+        function, signature = self._functions[frame.f_code], inspect.getargvalues(frame)
+        arguments = [*map(signature.locals.get, signature.args), *(signature.locals.get(signature.varargs or "") or ())]
+        inputs = [argument for argument in arguments if isinstance(argument, Tensor)]
+        site = _site(_first_outside_libraries(frame.f_back)[0])
+        if not is_checkpoint(function) and not function.__module__.startswith(("gradpatch.", "torch.")):
+            self._on_function(tensors_in(arguments), site)
+        has_input_with_grad = any(tensor.requires_grad for tensor in inputs)
+        return FunctionCall(is_checkpoint(function), has_input_with_grad, site)
+
+
+def called_by_backward() -> bool:
+    """Whether `torch.autograd.backward` is checking its arguments. On torch 2.4 a mode sees no more of it."""
+    frame = _caller()
+    while frame is not None and _module_name(frame) == torch.autograd.__name__:
+        if frame.f_code.co_name == "backward":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def only_inspects(name: str, site: Site | None) -> bool:
+    """Whether a conversion to Python serves an assert, a print, or torch's check of a distribution's arguments."""
+    caller = _caller()
+    if name == "__bool__" and caller is not None and _module_name(caller).startswith("torch.distributions"):
+        return True
+    return site is not None and linecache.getline(*site).lstrip().startswith(("assert ", "print("))
+
+
+def _functions_by_forward(base: type) -> dict[CodeType, type]:
+    """`apply` leaves no frame on newer torches, so a Function is known by the code of its forward."""
+    functions: dict[CodeType, type] = {}
+    function: type
+    for function in base.__subclasses__():
+        if "forward" in vars(function) and (
+            code := getattr(inspect.unwrap(vars(function)["forward"]), "__code__", None)
+        ):
+            functions[code] = function
+        functions.update(_functions_by_forward(function))
+    return functions
+
+
+def _caller() -> FrameType | None:
+    """The frame that called into torch."""
+    frame = inspect.currentframe()
+    while frame is not None and _module_name(frame).startswith(_TRACING):
+        frame = frame.f_back
+    return frame
+
+
+def _first_outside_libraries(frame: FrameType | None) -> tuple[FrameType | None, str | None]:
+    """Also return the name of the collective that lies in between, if one does."""
+    collective, in_module = None, False
+    while frame is not None:
+        name = _module_name(frame)
+        # What a module computes is the user's, also when an adapter made the call.
+        if name.partition(".")[0] not in _LIBRARIES and not (in_module and name.startswith("gradpatch.")):
+            break
+        in_module = in_module or _is_module_call(frame)
+        collective = frame.f_code.co_name if name == COLLECTIVES else collective
+        frame = frame.f_back
+    return frame, collective
+
+
+def _is_module_call(frame: FrameType) -> bool:
+    return _module_name(frame) == torch.nn.Module.__module__
+
+
+def _module_name(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
+def _site(frame: FrameType | None) -> Site | None:
+    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno or 0)

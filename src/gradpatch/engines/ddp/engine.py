@@ -1,0 +1,245 @@
+"""The engine of one DDP wrapper. It turns the wrapper's forwards into events of the step."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradpatch._torch import ddp
+from gradpatch._torch.dynamo import uncompiled
+from gradpatch._torch.required import require_known_torch
+from gradpatch._torch.tensors import base_of
+from gradpatch.comm.gloo import recent_work
+from gradpatch.engines.ddp import refusals
+from gradpatch.engines.ddp.comm_hook import CommHook
+from gradpatch.engines.ddp.reducer import Reducer
+from gradpatch.engines.ddp.reduction import DDPReduction
+from gradpatch.engines.ddp.wrapper import ForwardHook, restore_flags, retire_flags
+from gradpatch.grads.arrivals import unfrozen
+from gradpatch.grads.local import LocalGradients
+from gradpatch.grads.table import ParameterTable
+from gradpatch.grads.values import fingerprint
+from gradpatch.grads.weak import weakly
+from gradpatch.hooks import masked_average_hook
+from gradpatch.nesting import leaves_in
+from gradpatch.options import Options
+from gradpatch.step import coordinator, join, sharing
+from gradpatch.step.averaging import Divisor
+from gradpatch.step.engine import Engine
+from gradpatch.step.groups import GroupState, Overlap, distributed_engines, group_state_of
+
+
+class DDPEngine(Engine):
+    """Making one is a collective. The wrapper owns it, through the reducer that stands in for DDP's.
+
+    It calls `on_outdated` with the wrapper and the options when that needs a new engine.
+    """
+
+    group: GroupState
+
+    def __init__(
+        self, wrapper: DistributedDataParallel, options: Options, on_outdated: Callable[[Any, Options], None]
+    ) -> None:
+        refusals.require_supported_modes(wrapper)
+        require_known_torch(wrapper)
+        refusals.refuse_optimizers_in_backward(wrapper)
+        coordinator.abandon_interrupted()
+        # DDP's reducer spells a top-level name with a leading dot.
+        table = ParameterTable(wrapper.module, {name.removeprefix(".") for name in wrapper.parameters_to_ignore})
+        gradients = LocalGradients(table, hold_nodes=True, on_task=weakly(self._backward_reached_parameter))
+        super().__init__(gradients, options, group_state_of(wrapper.process_group, wrapper.device, DDPReduction))
+        self.reducer = Reducer(wrapper, gradients, self.group.control)
+        self.wrapper, self._on_outdated = weakref.ref(wrapper), on_outdated
+        self._unread_hook_name = ""
+        self._hook_asks_for_contributors = False
+        self._handles: list[Any] = []
+        self._output_handles: list[Any] = []
+        self._trainable = [parameter for parameter in table.parameters if parameter.requires_grad]
+        self._training_thread = threading.get_ident()
+        self._has_sync_batch_norm = any(isinstance(part, nn.SyncBatchNorm) for part in wrapper.modules())
+        equalised = set(map(id, ddp.parameters_at_wrapping(wrapper)))
+        newer = [parameter for parameter in table.parameters if id(parameter) not in equalised]
+        self._description = {
+            "their parameters' shapes, types or strides": self.reducer.layouts.digest(),
+            "the values of parameters that were replaced or added after wrapping": fingerprint(newer),
+            "bucket_cap_mb": wrapper.bucket_bytes_cap,
+        }
+        try:
+            self.group.agree(options, self._description)
+        except BaseException:
+            super().close()
+            raise
+        self._take_over(wrapper)
+
+    def _take_over(self, wrapper: DistributedDataParallel) -> None:
+        if (previous := engine_of(wrapper)) is not None:
+            previous.close()
+        for other in engines_around(wrapper.module):
+            other.state.supersede()
+        sharing.introduce(self, distributed_engines())
+        self.group.add(self, self._first_overlap())
+        ddp.replace_reducer(wrapper, self)
+        retire_flags(wrapper)
+        self._handles = [
+            wrapper.register_forward_pre_hook(ForwardHook(DDPEngine._before_forward)),
+            wrapper.register_forward_hook(ForwardHook(DDPEngine._after_forward), always_call=True),
+        ]
+
+    def fits(self, wrapper: DistributedDataParallel) -> bool:
+        """Whether the wrapper still has the parameters and the process group that this engine was made for."""
+        same_group = wrapper.process_group is self.reducer.process_group
+        return same_group and self.gradients.table.is_current() and self.reducer.layouts.are_current()
+
+    def serve(self, wrapper: DistributedDataParallel) -> None:
+        """Follow this copy of the wrapper. Accelerate runs a shallow one, and `no_sync` changes only that."""
+        self.wrapper = weakref.ref(wrapper)
+
+    def patch_again(self, options: Options) -> None:
+        """Take these options. It is a collective even if they are the same, since another rank's may not be."""
+        self.group.agree(options, self._description, again=self)
+        slot, former, self.options = self.group.slot_of(self), self.options, options
+        if options.overlap != former.overlap:
+            slot.overlap = self._first_overlap()
+
+    def close(self) -> None:
+        super().close()
+        for handle in self._handles + self._output_handles:
+            handle.remove()
+        if (wrapper := self.wrapper()) is not None:
+            restore_flags(wrapper)
+
+    def restore_stock_ddp(self) -> None:
+        coordinator.abandon_interrupted()
+        self.close()
+        if (wrapper := self.wrapper()) is not None:
+            # Stock DDP serves what was trainable at wrapping, also while that is toggled off.
+            static_graph, wrapper.static_graph = wrapper.static_graph, False
+            with unfrozen(() if any(p.requires_grad for p in self.gradients.parameters) else self._trainable):
+                ddp.restore_reducer(wrapper, static_graph)
+
+    def _first_overlap(self) -> Overlap:
+        return Overlap.ON_TRIAL if self.options.overlap and not self._has_sync_batch_norm else Overlap.OFF
+
+    # The engine protocol
+
+    @property
+    def in_no_sync(self) -> bool:
+        return (wrapper := self.wrapper()) is not None and not wrapper.require_backward_grad_sync
+
+    @property
+    def forward_communicates(self) -> bool:
+        return (wrapper := self.wrapper()) is not None and bool(wrapper.will_sync_module_buffers())
+
+    @property
+    def divisor(self) -> Divisor:
+        if self._hook_asks_for_contributors or super().divisor is Divisor.CONTRIBUTORS:
+            return Divisor.CONTRIBUTORS
+        return Divisor.ACTIVE_RANKS if ddp.divides_by_active_ranks(self.wrapper()) else Divisor.WORLD
+
+    def prepare_backward(self, skipped_forward: bool = False) -> None:
+        if (wrapper := self.wrapper()) is None:
+            return
+        if skipped_forward:
+            with torch.enable_grad():
+                self._before_forward(wrapper)
+                self.state.forward_ended(grad=False, no_sync=self.in_no_sync)  # It leaves no gradient.
+                ddp.run_empty_forward(wrapper)
+            return
+        self.reducer.refresh()
+        refusals.require_supported_modes(wrapper)
+        if self._unread_hook_name:
+            hook = CommHook.of(wrapper, self._unread_hook_name)
+            # That hook asks for the very average that we can give directly.
+            self._hook_asks_for_contributors = hook.function is masked_average_hook
+            self.reducer.hook, self._unread_hook_name = None if self._hook_asks_for_contributors else hook, ""
+        coordinator.expect_backward(self)
+
+    # The wrapper's forward
+
+    @property
+    def broadcasts_buffers(self) -> bool:
+        """Whether the next forward will. DDP leaves the broadcast out after a forward under no_grad or no_sync."""
+        return (wrapper := self.wrapper()) is None or bool(wrapper.require_forward_param_sync)
+
+    @broadcasts_buffers.setter
+    def broadcasts_buffers(self, value: bool) -> None:
+        if (wrapper := self.wrapper()) is not None:
+            wrapper.require_forward_param_sync = value
+
+    def _before_forward(self, wrapper: DistributedDataParallel) -> None:
+        if torch.is_grad_enabled():
+            self._training_thread = threading.get_ident()
+        elif threading.get_ident() != self._training_thread:  # An evaluation beside training is none of our business.
+            return
+        self.serve(wrapper)
+        self.group.control.require_in_step()
+        coordinator.require_not_interrupted()
+        self.state.forward_began(grad=torch.is_grad_enabled(), no_sync=self.in_no_sync)
+        recent_work.clear()
+        join.forget(self)
+        retire_flags(wrapper)
+        self.gradients.note_failed_backward()
+        while self._output_handles:
+            self._output_handles.pop().remove()
+        with self.group.control.waiting_for("the broadcast of the model's buffers, at the start of forward"):
+            ddp.broadcast_buffers_early(wrapper)
+
+    def _after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:
+        self.state.forward_ended(grad=torch.is_grad_enabled(), no_sync=self.in_no_sync)
+        if not torch.is_grad_enabled():
+            return
+        if self.in_no_sync:
+            self.reducer.refresh()
+            coordinator.expect_backward(self)
+            return
+        reached = weakly(self._backward_reached_output)
+        for tensor in leaves_in(output):
+            if not isinstance(tensor, Tensor) or not tensor.requires_grad or isinstance(tensor, nn.Parameter):
+                continue
+            base = base_of(tensor)
+            node = base.grad_fn if base is not None and base.grad_fn is not None else tensor.grad_fn
+            if node is not None:
+                node.register_prehook(reached)
+            else:  # A constant loss that the model itself returns. The tensor may outlive this step.
+                self._output_handles.append(tensor.register_hook(reached))
+
+    def _backward_reached_output(self) -> None:
+        coordinator.backward_reached_output(self)
+
+    def _backward_reached_parameter(self) -> None:
+        coordinator.backward_reached_parameter(self)
+
+    # The calls that DDP makes to its reducer
+
+    def arm(self) -> None:
+        self.prepare_backward()
+        self.state.arm()
+
+    def shadow_peers(self) -> None:
+        self.prepare_backward()
+        join.shadow_peers(self)
+
+    def comm_hook_registered(self, name: str) -> None:
+        self._unread_hook_name = name
+
+    def process_group_updated(self) -> None:
+        if (wrapper := self.wrapper()) is not None:
+            self._on_outdated(wrapper, self.options)
+
+    def wait_at_synchronisation(self, futures: list[Any]) -> None:
+        self.reducer.futures += futures
+
+
+def engine_of(wrapper: nn.Module) -> DDPEngine | None:
+    client = ddp.reducer_client(wrapper)
+    return client if isinstance(client, DDPEngine) and not client.state.closed else None
+
+
+def engines_around(module: nn.Module) -> list[DDPEngine]:
+    """The engines of all wrappers of this module, compiled or not."""
+    engines = (engine for engine in distributed_engines() if isinstance(engine, DDPEngine))
+    return [e for e in engines if (wrapper := e.wrapper()) and uncompiled(wrapper.module) is uncompiled(module)]

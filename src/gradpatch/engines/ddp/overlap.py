@@ -1,0 +1,123 @@
+"""Sends a group's planned buckets while backward still runs, in an order that every rank follows."""
+
+from collections import deque
+from collections.abc import Callable, Collection
+
+import numpy as np
+import torch.distributed as dist
+
+from gradpatch._torch.c10d import collective_counters, live_groups
+from gradpatch.comm.messages import Message
+from gradpatch.engines.ddp.ready_order import Readiness
+from gradpatch.engines.ddp.reducer_pass import ReducerPass
+from gradpatch.step.engine import Engine
+from gradpatch.step.groups import GroupState, Overlap
+
+
+class EarlyBuckets:
+    """The buckets that go before the used map. Each rank decides when to send them; only their order is shared."""
+
+    def __init__(self, group: GroupState, passes: dict[Engine, ReducerPass], hold: bool) -> None:
+        self.sent = 0
+        self.saw_collective = False
+        self.sent_before_collective: int | None = None  # Only for one on a group that carries buckets.
+        self._group, self._passes, self._hold = group, passes, hold
+        self._readiness: dict[Engine, Readiness] = {}
+        self._queue: deque[Engine] | None = None
+        self._choice_is_in: Callable[[bool], bool] | None = None
+        self._choice = np.zeros((len(group.slots), 2), np.int64)
+        self._ours, self._others = _CollectiveWatch([]), _CollectiveWatch([])
+
+    @property
+    def started(self) -> bool:
+        return self._queue is not None or self._choice_is_in is not None
+
+    def start_in_backward(self, wanted: Collection[Engine]) -> None:
+        reducers = [reducer_pass.reducer for reducer_pass in self._passes.values()]
+        devices = {device for reducer in reducers for device in reducer.layouts.devices}
+        device, groups = reducers[0].layouts.devices[0], {reducer.process_group for reducer in reducers}
+        counters = collective_counters(groups, device)
+        others = [g for g in live_groups() if g not in groups and dist.get_backend(g) == self._group.backend]
+        self._ours, self._others = _CollectiveWatch(counters), _CollectiveWatch(collective_counters(others, device))
+        self._hold |= len(counters) < len(groups) or len(devices) > 1  # Several devices mean several threads.
+        for engine, reducer in zip(self._passes, reducers):
+            readiness = self._readiness[engine] = reducer.follow_backward()
+            readiness.on_ready = None if self._hold else self._send_ready
+        ahead = [engine for engine, one in self._readiness.items() if engine.state.armed and one.reaches_model]
+        self._choose_models({*wanted, *ahead})
+
+    def stop_following(self) -> None:
+        for readiness in self._readiness.values():
+            readiness.stop()
+
+    def send_the_rest(self, wanted: Collection[Engine]) -> None:
+        self._look_for_collectives()
+        for readiness in self._readiness.values():
+            readiness.update_ready_order()
+        if not self.started:
+            self._choose_models(wanted)
+        for engine in self._agreed_queue(block=True) or ():
+            while self._passes[engine].has_unsent_buckets:
+                self._passes[engine].send_next_bucket()
+                self.sent += 1
+
+    def _choose_models(self, reached: Collection[Engine]) -> None:
+        slots, control = self._group.slots, self._group.control
+        any_overlaps = any(slot.overlap is Overlap.ON for slot in slots)
+        if len(slots) > 1 and control.is_separate and any_overlaps:
+            # Ranks may reach different models, and must settle on one list before any bucket leaves.
+            self._choice[:] = [(slot.engine in reached, slot.engine is None) for slot in slots]
+            self._choice_is_in = control.start_sum(Message.MODEL_CHOICE, self._choice.reshape(-1))
+        else:
+            self._queue = deque(self._passes if len(slots) == 1 and any_overlaps else ())
+
+    def _agreed_queue(self, block: bool) -> "deque[Engine] | None":
+        if self._queue is None and self._choice_is_in is not None and self._choice_is_in(block):
+            slots = [(slot, gone) for slot, (reached, gone) in zip(self._group.slots, self._choice) if reached]
+            allowed = all(slot.overlap is Overlap.ON and not gone for slot, gone in slots)
+            # Backward tends to reach the model that was built last first.
+            self._queue = deque(e for slot, _ in reversed(slots) if allowed and (e := slot.reference()) is not None)
+        return self._queue
+
+    def _send_ready(self) -> None:
+        queue = self._agreed_queue(block=False)
+        # A bucket is packed on the stream of the hook that sends it, so all its gradients must come from that stream.
+        if not queue or len(set().union(*(one.reducer.ready_order.streams for one in self._passes.values()))) > 1:
+            return
+        while queue:
+            reducer_pass = self._passes[queue[0]]
+            if not reducer_pass.has_unsent_buckets:
+                queue.popleft()
+                continue
+            self._look_for_collectives()
+            hook = reducer_pass.reducer.hook
+            ready = self._readiness[queue[0]].is_ready(reducer_pass.sent_early, may_guess=hook is None)
+            if not ready or self.saw_collective:
+                return
+            reducer_pass.send_next_bucket()
+            self.sent += 1
+            if hook is not None and not hook.starts_collectives_at_once:
+                self._ours = _CollectiveWatch([])
+            self._ours.reset()
+            if hook is not None:  # It may have a group of its own.
+                self._others = _CollectiveWatch([])
+
+    def _look_for_collectives(self) -> None:
+        """Note a collective that we did not start. It is the model's own, and no further bucket may leave early."""
+        if self.sent_before_collective is None and self._ours.saw_one():
+            self.sent_before_collective = self.sent
+        self.saw_collective = self.sent_before_collective is not None or self._others.saw_one() or self.saw_collective
+
+
+class _CollectiveWatch:
+    """Notices when one of some process groups starts a collective."""
+
+    def __init__(self, counters: list[Callable[[], int]]) -> None:
+        self._counters = counters
+        self.reset()
+
+    def reset(self) -> None:
+        self._counts = [counter() for counter in self._counters]
+
+    def saw_one(self) -> bool:
+        return self._counts != [counter() for counter in self._counters]

@@ -1,0 +1,121 @@
+"""When each bucket is ready to leave. This is timing alone: a wrong guess costs traffic, never a gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gradpatch._torch.autograd import current_task, will_execute
+from gradpatch.engines.ddp.plan import Indices
+from gradpatch.grads.arrivals import NEVER, Arrivals
+
+_ORDER_SCALE = 1 << 30
+
+
+class ReadyOrder:
+    """What this rank has learned about the order, number and streams of the arrivals in its backward passes."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        count = len(devices)
+        self.devices = devices
+        # The engine cannot foretell what a reentrant checkpoint will deliver, or how often.
+        self.hidden_arrivals = np.zeros(count, np.int64)
+        self.arrival: NDArray[np.int64] = np.full(count, -1, np.int64)
+        self.last_arrivals: list[int] = []
+        self.streams: set[Any] = set()
+        self.stream_unknown: set[int] = set()
+        self.forget_streams()
+
+    def forget_streams(self) -> None:
+        """Look at each node's stream again. A node keeps the one that it was made on, so one look is enough."""
+        self.stream_unknown = {index for index, device in enumerate(self.devices) if device.type != "cpu"}
+
+    def note_stream(self, index: int) -> None:
+        device = self.devices[index]
+        self.stream_unknown.discard(index)
+        current_stream = getattr(torch.get_device_module(device.type), "current_stream", None)
+        self.streams.add(current_stream(device) if current_stream else None)
+
+    @staticmethod
+    def completed(arrival: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The order, with the parameters that no rank has seen arrive in the reverse of their definition, as in DDP."""
+        reverse = np.linspace(_ORDER_SCALE, 0, len(arrival)).astype(np.int64)
+        return np.where(arrival < 0, reverse, arrival)
+
+
+class Readiness:
+    """Which of a model's buckets one backward has filled. Make it inside that backward."""
+
+    def __init__(
+        self, hooks: Arrivals, learned: ReadyOrder, buckets: Sequence[Indices], numbers: NDArray[np.intp]
+    ) -> None:
+        self.on_ready: Callable[[], None] | None = None
+        self._hooks, self._learned, self._buckets, self._bucket_of = hooks, learned, buckets, numbers.tolist()
+        self._task = current_task()
+        self._announced = will_execute(hooks.nodes)
+        due = learned.hidden_arrivals + np.frombuffer(bytes(self._announced), np.uint8)
+        self._due: list[int] = due.tolist()
+        # The last entry stands for the tail.
+        waiting = np.bincount(numbers[due > 0], minlength=len(buckets) + 1)
+        self._waiting: list[int] = waiting.tolist()
+        self._furthest = -1
+        self._stream_missed = False
+        self._arrivals: list[int] = []
+        self._hidden: list[int] = []
+        # A guess may fall due at any arrival, and a stream can be read only in the parameter's own hook.
+        self._watchful = bool(learned.hidden_arrivals.any()) or any(self._announced[i] for i in learned.stream_unknown)
+        hooks.read_by(self._catch_up)
+        hooks.log.read_at = 1  # The first buckets may have nothing to wait for.
+
+    @property
+    def reaches_model(self) -> bool:
+        return any(self._announced)
+
+    def stop(self) -> None:
+        self.on_ready = None
+        if self._hooks.reader == self._catch_up:
+            self._catch_up(in_hook=False)
+            self._hooks.read_by(None)
+
+    def _catch_up(self, in_hook: bool) -> None:
+        """Take in the arrivals since the last call, and sleep until a bucket can next be complete."""
+        log, learned = self._hooks.log, self._learned
+        due, waiting, bucket_of = self._due, self._waiting, self._bucket_of
+        self._arrivals += log.order
+        if log.task != self._task:
+            self._hidden += log.order
+        for index in learned.stream_unknown.intersection(log.order):
+            if in_hook and index == log.order[-1]:
+                learned.note_stream(index)
+            else:
+                self._stream_missed = True
+        for index in log.order:
+            due[index] -= 1
+            if not due[index]:
+                waiting[bucket_of[index]] -= 1
+                if self._watchful and bucket_of[index] < len(self._buckets):
+                    self._furthest = max(self._furthest, bucket_of[index])
+        if self.on_ready is not None and in_hook:
+            self.on_ready()
+        log.read_at = 1 if self._watchful else next(filter(None, waiting[:-1]), NEVER)
+
+    def is_ready(self, number: int, may_guess: bool) -> bool:
+        if self._stream_missed or not self._waiting[number]:
+            return not self._stream_missed
+        # Backward is two buckets further on: what is still due from checkpoints was probably dropped this step.
+        overtaken = may_guess and self._furthest >= number + 2
+        return overtaken and not any(self._announced[i] and self._due[i] > 0 for i in self._buckets[number])
+
+    def update_ready_order(self) -> None:
+        learned = self._learned
+        if self._arrivals and self._arrivals != learned.last_arrivals:
+            learned.last_arrivals = self._arrivals
+            learned.arrival[self._arrivals] = np.arange(len(self._arrivals)) * (_ORDER_SCALE // len(self._arrivals))
+        if self._hidden:
+            counts = np.bincount(self._hidden, minlength=len(self._due))
+            np.maximum(learned.hidden_arrivals, counts, out=learned.hidden_arrivals)
+        # A parameter that came directly and not through a checkpoint is no longer waited for there.
+        if len(self._hidden) < len(self._arrivals) and learned.hidden_arrivals.any():
+            learned.hidden_arrivals[np.setdiff1d(self._arrivals, self._hidden)] = 0

@@ -1,0 +1,200 @@
+"""One model's gradients through one synchronisation: packed, summed and handed back.
+
+A bucket carries copies, and `.grad` stays local until the used map is in. So a gradient that grows after its bucket
+has left is simply sent again, whole, and a step that the used map refuses loses nothing.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradpatch._torch.tensors import copy_all
+from gradpatch.comm.gloo import recent_work
+from gradpatch.comm.used_map import ModelMap
+from gradpatch.engines.ddp.bucket import Bucket
+from gradpatch.engines.ddp.reducer import Reducer
+from gradpatch.engines.ddp.sparse import mean_of_sparse
+from gradpatch.grads.arrivals import SENT, UNUSED, USED
+from gradpatch.grads.local import Mask
+from gradpatch.step.averaging import Divisor
+from gradpatch.step.engine import Scales
+
+_ABSENT, _DENSE, _SPARSE = 0, 1, 2
+_STRIDED = torch.strided
+_SENDING = "the other ranks to take a bucket of gradients"
+
+
+class ReducerPass:
+    """Make it before backward fills `.grad`. As under DDP, a bucket's result is the mean over all ranks."""
+
+    def __init__(self, reducer: Reducer, divisor: Divisor) -> None:
+        self.reducer = reducer
+        self.sent_early = 0
+        self._parameters, self._marks = reducer.gradients.parameters, reducer.gradients.arrivals.marks
+        self._control, self._only_used = reducer.control, divisor is Divisor.CONTRIBUTORS
+        # Somebody may rely on the address of a gradient from before this backward.
+        self._inherited = [parameter.grad is not None for parameter in self._parameters]
+        self._in_flight: deque[tuple[Bucket, Callable[[], Any]]] = deque()
+        self._hook_has_idle_slots = True
+
+    @property
+    def has_unsent_buckets(self) -> bool:
+        return self.sent_early < len(self.reducer.buckets)
+
+    def send_next_bucket(self) -> None:
+        """Send a planned bucket before the used map, with whatever this rank has for it by now."""
+        buckets, marks = self.reducer.buckets, self._marks
+        bucket = buckets[self.sent_early]
+        gradients = [g if g is None or g.layout is _STRIDED else None for g in self._offers(bucket.members)]
+        self._send(bucket, gradients, self.sent_early, last=bucket is buckets[-1])
+        marks[bucket.indices] = (marks[bucket.indices] != UNUSED) * SENT
+        self.sent_early += 1
+
+    def describe(self, part: ModelMap, after_backward: bool) -> None:
+        """Enter this rank's gradients in the used map."""
+        parameters, marks = self._parameters, self._marks
+        codes = [_ABSENT if (g := p.grad) is None else _DENSE if g.layout is _STRIDED else _SPARSE for p in parameters]
+        kinds = np.frombuffer(bytes(codes), np.uint8)
+        held = kinds != _ABSENT
+        if after_backward:
+            self.reducer.gradients.mark_unseen(held)
+        used = held & (marks != UNUSED)
+        offered = used if self._only_used else held
+        dense, sparse = offered & (kinds == _DENSE), offered & (kinds == _SPARSE)
+        part.used[:] = part.trainable[:] = used
+        part.late[:] = sparse | (dense & (marks == USED))
+        idle = np.flatnonzero(~used).tolist()
+        part.trainable[idle] = [parameters[index].requires_grad for index in idle]
+        part.declare_offers(dense, sparse, self._control.rank, self._control.size)
+
+    def average(self, part: ModelMap, chosen: Mask, scales: Scales, before_writing: Callable[[], None]) -> None:
+        """Send what has not yet left in full, and put the scaled means into `.grad`."""
+        reducer, dense = self.reducer, chosen & (part.dense > 0)
+        on_time = dense & reducer.plan.members & (part.late == 0) if self.sent_early else np.zeros_like(dense)
+        if reducer.hook is None:
+            tail = self._send_tail(dense & ~on_time, part.sole_senders(self._control.size), scales)
+            results = [(bucket, on_time) for bucket in reducer.buckets[: self.sent_early]] + [(b, dense) for b in tail]
+        else:
+            self._send_rest_through_hook(dense, dense & ~on_time, part.trainable > 0)
+            results = [(bucket, dense) for bucket in reducer.buckets]
+        before_writing()
+        for bucket, valid in results:
+            self._hand_back(bucket, valid, scales)
+        if reducer.hook is None:
+            reducer.adapt_plan(dense)
+        self._clean_up_hook(dense)
+        if sparse := np.flatnonzero(chosen & ~dense).tolist():
+            layouts = [reducer.layouts[index] for index in sparse]
+            means = mean_of_sparse(self._offers(sparse), layouts, reducer.process_group, self._control)
+            for index, mean in zip(sparse, means):
+                self._parameters[index].grad = mean * float(scales[index])
+
+    def wait(self) -> None:
+        while self._in_flight:
+            self._wait_for_next()
+
+    def finish(self) -> None:
+        """Wait for the buckets that left although the model was not averaged in the end."""
+        self.wait()
+        if self.sent_early and self._hook_has_idle_slots:
+            self._clean_up_hook(np.zeros(len(self._parameters), bool))
+
+    def _clean_up_hook(self, used: Mask) -> None:
+        self._hook_has_idle_slots = False
+        if (hook := self.reducer.hook) is not None:
+            for number, bucket in enumerate(self.reducer.buckets):
+                if not used[bucket.indices].all():
+                    hook.recover_from_idle_slots(number)
+
+    def _wait_for_next(self) -> None:
+        bucket, wait = self._in_flight.popleft()
+        first = self.reducer.gradients.table.names[bucket.planned[0]]
+        source = "the other ranks' gradients" if self.reducer.hook is None else "the comm hook's result"
+        with self._control.waiting_for(f"{source} for the bucket that starts with {first!r}"):
+            wait()
+
+    def _send_tail(self, members: Mask, senders: NDArray[np.intp], scales: Scales) -> list[Bucket]:
+        """Send the gradients that no planned bucket carried in full.
+
+        What only one rank has needs no sum. A broadcast moves half the bytes, and carries the final values.
+        """
+        tail, group = self.reducer.tail_buckets(members, senders), self.reducer.process_group
+        for bucket, sender in tail:
+            if sender is None:
+                self._send(bucket, self._densified(bucket, members))
+                continue
+            if sender == self._control.rank:
+                bucket.pack(self._offers(bucket.members), float(scales[bucket.members[0]]) / self._control.size)
+            else:
+                bucket.claim_buffer()
+            scales[bucket.indices] = 1
+            with self._control.waiting_for(_SENDING):
+                work = dist.broadcast(bucket.buffer, dist.get_global_rank(group, sender), group, True)
+            self._track(bucket, work.wait)
+        return [bucket for bucket, _ in tail]
+
+    def _send_rest_through_hook(self, dense: Mask, missing: Mask, trainable: Mask) -> None:
+        self.reducer.extend_plan(dense, trainable)
+        buckets = self.reducer.buckets
+        for number, bucket in enumerate(buckets):
+            if number >= self.sent_early or missing[bucket.indices].any():
+                # Hooks count steps by the last bucket, so there is only one in a step.
+                last = not self.sent_early and number == len(buckets) - 1
+                self._send(bucket, self._densified(bucket, dense), number, last)
+        self.wait()
+
+    def _offers(self, indices: list[int]) -> list[Tensor | None]:
+        """What this rank sends for these parameters. It is None wherever the divisor does not count this rank."""
+        parameters = self._parameters
+        if not self._only_used:
+            return [parameters[index].grad for index in indices]
+        marks = self._marks[indices].tolist()
+        return [None if mark == UNUSED else parameters[index].grad for index, mark in zip(indices, marks)]
+
+    def _densified(self, bucket: Bucket, dense: Mask) -> list[Tensor | None]:
+        """The offers for a bucket. A sparse gradient goes into one when another rank's is dense."""
+        return [
+            gradient if gradient is None or gradient.layout is _STRIDED else gradient.to_dense() if dense[i] else None
+            for i, gradient in zip(bucket.members, self._offers(bucket.members))
+        ]
+
+    @torch.no_grad()
+    def _send(self, bucket: Bucket, gradients: list[Tensor | None], number: int = 0, last: bool = False) -> None:
+        hook = self.reducer.hook
+        bucket.pack(gradients, 1 if hook else 1 / self._control.size)  # Dividing first keeps fp16 in range.
+        if hook is None:
+            with self._control.waiting_for(_SENDING):
+                wait = dist.all_reduce(bucket.buffer, group=self.reducer.process_group, async_op=True).wait
+        else:
+            wait = hook.send(bucket, number, last, [self._parameters[index] for index in bucket.members])
+        self._track(bucket, wait)
+
+    def _track(self, bucket: Bucket, wait: Callable[[], Any]) -> None:
+        self._in_flight.append((bucket, wait))
+        if bucket.buffer.is_cpu:
+            recent_work.append(wait)
+
+    def _hand_back(self, bucket: Bucket, valid: Mask, scales: Scales) -> None:
+        """Put a bucket's results into `.grad`, in place as DDP does. All but the copy happens while it travels."""
+        parameters, members, slots = self._parameters, bucket.members, bucket.slots
+        valid, scales = valid[bucket.indices], scales[bucket.indices]
+        targets, sources = [], []
+        for place in np.flatnonzero(valid).tolist():
+            parameter = parameters[members[place]]
+            if place >= bucket.small_slots and not self._inherited[members[place]] and bucket.lend(place, parameter):
+                continue
+            if (gradient := parameter.grad) is None or gradient.layout is not _STRIDED:
+                gradient = parameter.grad = torch.empty_like(parameter, dtype=bucket.buffer.dtype)
+            targets.append(gradient)
+            sources.append(slots[place])
+        if self._in_flight:
+            self._wait_for_next()
+        for place in np.flatnonzero(valid & (scales != 1)).tolist():
+            slots[place].mul_(float(scales[place]))
+        copy_all(targets, sources)

@@ -1,0 +1,95 @@
+"""Makes gradients safe to write into. What autograd gives may be a view of some other gradient, or the same tensor."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradpatch._torch.tensors import storage_address, storage_users
+from gradpatch.grads.table import ParameterTable
+from gradpatch.grads.values import has_memory, is_plain
+
+
+def make_writable(tables: Iterable[ParameterTable], graph: Iterable[Any]) -> None:
+    """Give memory of its own to each gradient that needs it. The others stay where the user may have put them.
+
+    `graph` holds nodes of this backward. The other leaves below them keep their local gradients.
+    """
+    parameters: dict[int, Tensor] = {}
+    for table in tables:
+        parameters.update(zip(table.index_of, table.parameters))
+    dense: dict[int, Tensor] = {}
+    for parameter in parameters.values():
+        if type(gradient := parameter.grad) is not Tensor:
+            continue
+        if id(gradient) in dense:
+            parameter.grad = gradient.clone()
+        # The values of a sparse gradient may be such a view too. A lazy conjugate or sign cannot be written in bulk.
+        elif gradient.layout is not torch.strided or gradient.is_conj() or gradient.is_neg() or _is_expanded(gradient):
+            gradient.data = gradient.clone()
+        else:
+            dense[id(gradient)] = gradient
+    shared = [g for g, users in zip(dense.values(), storage_users(dense.values())) if users > 1 and has_memory(g)]
+    if not shared:
+        return
+    ours = Counter(map(storage_address, shared))
+    if storage_users(shared) != [ours[storage_address(gradient)] for gradient in shared]:
+        shared += [g for g in _leaf_gradients(graph) if id(g) not in dense and storage_address(g) in ours]
+    for gradient in _overlapping(shared):
+        gradient.data = gradient.clone()
+
+
+def _leaf_gradients(graph: Iterable[Any]) -> Iterator[Tensor]:
+    seen, stack = {None}, list(graph)
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            stack += [following for following, _ in node.next_functions]
+            gradient = getattr(getattr(node, "variable", None), "grad", None)
+            if gradient is not None and is_plain(gradient):
+                yield gradient
+
+
+def _is_expanded(gradient: Tensor) -> bool:
+    return not gradient.is_contiguous() and any(
+        n > 1 and not step for n, step in zip(gradient.shape, gradient.stride())
+    )
+
+
+def _overlapping(gradients: list[Tensor]) -> list[Tensor]:
+    """Those that have an element in common with one at a lower address."""
+    gradients = sorted(gradients, key=Tensor.data_ptr)
+    starts = np.array(list(map(Tensor.data_ptr, gradients)), np.uint64)
+    ends = starts + np.array(list(map(_extent, gradients)), np.uint64)
+    suspects = np.flatnonzero(starts[1:] < np.maximum.accumulate(ends[:-1])) + 1
+    return [
+        gradients[later]
+        for later in suspects.tolist()
+        if any(
+            np.shares_memory(_footprint(gradients[later]), _footprint(gradients[earlier]))
+            for earlier in np.flatnonzero(ends[:later] > starts[later]).tolist()
+        )
+    ]
+
+
+def _extent(gradient: Tensor) -> int:
+    if gradient.is_contiguous():
+        return gradient.nbytes
+    return (1 + sum((n - 1) * step for n, step in zip(gradient.shape, gradient.stride()))) * gradient.itemsize
+
+
+def _footprint(gradient: Tensor) -> NDArray[Any]:
+    """An array at the gradient's addresses, since numpy can tell interleaving from overlap. It must never be read."""
+    interface = {
+        "version": 3,
+        "data": (gradient.data_ptr(), True),
+        "typestr": f"|V{gradient.itemsize}",
+        "shape": tuple(gradient.shape),
+        "strides": tuple(step * gradient.itemsize for step in gradient.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,68 @@
+"""The parameters that an engine serves, and the check that they are still the ones that were patched."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradpatch._torch.tensors import member_tables
+from gradpatch.errors import GradPatchError, some_of
+
+PATCH_AGAIN = "Make the change before wrapping, or make it on every rank and then call gradpatch.patch(model) again."
+
+
+class ParameterTable:
+    """A module's parameters in a fixed order, each once. It does not keep the module alive."""
+
+    def __init__(self, module: nn.Module, ignored: Collection[str] = ()) -> None:
+        self.module, self._ignored = weakref.ref(module), ignored
+        self.named = self._scan()
+        self.names = [name for name, _ in self.named]
+        self.parameters = [parameter for _, parameter in self.named]
+        self.index_of = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        self._identities = _identities(self.named)
+        self._tables: list[Any] = []
+        self._empty_tables: list[Any] = []
+        self._members: list[object] = []
+        self._frozen_newcomers: list[Tensor] = []
+
+    def is_current(self) -> bool:
+        """Whether the module has neither gained, lost nor materialised a parameter."""
+        return _identities(self._scan()) == self._identities
+
+    def require_same_parameters(self) -> None:
+        """Refuse a new trainable parameter. It has no hook and may differ between ranks, yet would only look unused."""
+        members = self._read_tables()
+        same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
+        same = same and not any(self._empty_tables)
+        if self._tables and same and not any(parameter.requires_grad for parameter in self._frozen_newcomers):
+            return
+        # torch.func.functional_call swaps plain tensors in for a while; their gradients are not ours.
+        new = [(n, p) for n, p in self._scan() if id(p) not in self.index_of and isinstance(p, nn.Parameter)]
+        if names := [name for name, parameter in new if parameter.requires_grad]:
+            raise GradPatchError(
+                f"The parameter {some_of(names)} was replaced or added after gradpatch.patch, "
+                f"so its gradient would not be synchronised. {PATCH_AGAIN}"
+            )
+        self._frozen_newcomers = [parameter for _, parameter in new]
+        tables = [] if (module := self.module()) is None else member_tables(module)
+        self._tables, self._empty_tables = list(filter(None, tables)), [table for table in tables if not table]
+        self._members = self._read_tables()
+
+    def _read_tables(self) -> list[object]:
+        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+
+    def _scan(self) -> list[tuple[str, nn.Parameter]]:
+        found: dict[int, tuple[str, nn.Parameter]] = {}
+        for prefix, part in () if (module := self.module()) is None else module.named_modules():
+            for name, parameter in part.named_parameters(prefix, recurse=False):
+                if name not in self._ignored:
+                    found.setdefault(id(parameter), (name, parameter))
+        return list(found.values())
+
+
+def _identities(named: list[tuple[str, nn.Parameter]]) -> list[tuple[int, bool]]:
+    return [(id(parameter), nn.parameter.is_lazy(parameter)) for _, parameter in named]

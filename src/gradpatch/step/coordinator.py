@@ -1,0 +1,203 @@
+"""Starts and ends the synchronisation of a backward for all models at once, so that their groups take turns."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from gradpatch._torch.autograd import NO_TASK, accumulates_everywhere, current_node, current_task
+from gradpatch.comm.used_map import RankFact
+from gradpatch.errors import GradPatchError
+from gradpatch.grads.scope import BackwardScope
+from gradpatch.step import refusals, sharing
+from gradpatch.step.averaging import Divisor
+from gradpatch.step.engine import Engine, SyncResult
+from gradpatch.step.group_sync import GroupSync
+from gradpatch.step.groups import GroupState, distributed_engines, group_states
+from gradpatch.step.state import in_peers_backward, skipped_forward
+
+_INTERRUPTED = (
+    "The last backward ended in an exception, and the other ranks are still waiting for its gradients. After "
+    "catching it, call gradpatch.backward(model, None): every rank then drops that step, and training goes on."
+)
+
+
+class Synchronisation:
+    """One backward's group syncs. An automatic one ends with the backward; the maker of any other ends it."""
+
+    def __init__(self, automatic: bool) -> None:
+        self._syncs: dict[GroupState, GroupSync] = {}
+        self._holders: list[Engine] = []
+        self._scope = BackwardScope(self.finish if automatic else None)
+        # Gradients on two communicators, sent in different orders on different ranks, can deadlock NCCL.
+        self._hold = sum(bool(group.engines) for group in group_states()) > 1
+
+    @property
+    def interrupted(self) -> bool:
+        return current_task() == NO_TASK or self._scope.interrupted
+
+    @property
+    def has_sent(self) -> bool:
+        return any(sync.reduction.has_sent for sync in self._syncs.values())
+
+    def include(self, engine: Engine, wanted: bool = True) -> GroupSync:
+        """Have this engine's group take part. The model itself is averaged if it is `wanted` on any rank."""
+        assert engine.group is not None
+        if engine.group not in self._syncs:
+            self._syncs[engine.group] = GroupSync(engine.group, self._hold)
+        if wanted:
+            self._syncs[engine.group].want(engine)
+        if engine.running_sync is not self:
+            engine.running_sync = self
+            self._holders.append(engine)
+        return self._syncs[engine.group]
+
+    def reached(self, engine: Engine) -> None:
+        sync = self.include(engine)
+        self._scope.follow()
+        sync.reduction.follow_backward(sync.wanted, current_node())
+
+    def finish(self, fact: RankFact | None = None) -> None:
+        syncs = sorted(self._syncs.values(), key=lambda sync: sync.group.number)
+        self.forget()
+        for sync in syncs:
+            sync.finish(fact)
+        for sync in syncs:
+            for action in sync.afterwards:
+                action()
+
+    def forget(self) -> None:
+        global _active
+        _active = None
+        for sync in self._syncs.values():
+            sync.reduction.stop_following()
+        while self._holders:
+            self._holders.pop().running_sync = None
+        self._syncs, self._scope = {}, BackwardScope()
+
+
+_active: "weakref.ref[Synchronisation] | None" = None
+_lock = threading.RLock()  # The autograd engine has a thread for each device.
+
+
+def expect_backward(engine: Engine) -> None:
+    """Call before a backward may change `.grad`. Counting contributors exactly can depend on what it held."""
+    if engine.divisor is Divisor.CONTRIBUTORS:
+        engine.gradients.remember_values(engine.steps.stepped_parameters())
+
+
+def backward_reached_output(engine: Engine) -> None:
+    """Start the synchronisation at a model's output, since this rank may reach none of its parameters."""
+    task, gradients = current_task(), engine.gradients
+    engine.state.output_reached(task)
+    gradients.note_failed_backward()
+    if engine.running_sync is None:
+        expect_backward(engine)
+    # `autograd.grad` and a frozen model stay local.
+    accumulates = accumulates_everywhere() or gradients.arrivals.log.task == task
+    if accumulates and not engine.state.closed and any(parameter.requires_grad for parameter in gradients.parameters):
+        _synchronise(engine)
+
+
+def backward_reached_parameter(engine: Engine) -> None:
+    """Start the synchronisation at a model's first parameter, unless this backward is to stay local."""
+    beside_local_pass = engine.running_sync is None and sharing.is_beside_local_pass(engine)
+    if engine.state.parameter_reached(current_task(), no_sync=engine.in_no_sync, beside_local_pass=beside_local_pass):
+        _synchronise(engine)
+    else:
+        for other in distributed_engines():
+            other.state.backward_ran()
+
+
+def run_backward(engines: Sequence[Engine], loss: Tensor | None, arguments: dict[str, Any]) -> bool:
+    """Run `gradpatch.backward`, and return whether these models got any gradient."""
+    distributed = [engine for engine in engines if engine.group is not None]
+    if (interrupted := _running()) is not None:
+        if not interrupted.interrupted:
+            raise GradPatchError("gradpatch.backward was called inside another backward. Call it once, from outside.")
+        for engine in distributed:
+            interrupted.include(engine, wanted=_is_due(engine))
+        interrupted.finish(RankFact.FAILED)
+        return False
+
+    skipped = dict(zip(distributed, skipped_forward([engine.state for engine in distributed], loss is not None)))
+    results: list[SyncResult] = []
+    with ExitStack() as subscriptions:
+        for engine in engines:
+            engine.prepare_backward(skipped.get(engine, False))
+            engine.subscribers.append(results.append)
+            subscriptions.callback(engine.subscribers.remove, results.append)
+        local = [engine for engine in distributed if not _is_due(engine)]
+        due = [engine for engine in distributed if engine not in local]
+        synchronisation = _begin(due) if due else None
+        if loss is not None:
+            loss.backward(**arguments)
+        if synchronisation is not None:
+            synchronisation.finish()
+    for engine in engines:
+        engine.state.pass_ended()
+    return any(result.used_anywhere.any() for result in results) or any(e.gradients.pending() for e in local)
+
+
+def engines_of_peers_backward(engines: Sequence[Engine]) -> list[Engine]:
+    """Those of these engines that the other ranks' backward is taken to reach, for a rank with no loss."""
+    distributed = [engine for engine in engines if engine.group is not None]
+    reached, forwards_are_known = in_peers_backward([engine.state for engine in distributed])
+    if not forwards_are_known and len(distributed) > 1 and any(e.forward_communicates for e in distributed):
+        raise GradPatchError(
+            "This rank has no loss, and has run no forward since its last backward. With several models that have "
+            "buffers, gradpatch cannot tell which forwards the other ranks are in. Run the same forwards on every "
+            "rank, or name the models: gradpatch.backward(models, None)."
+        )
+    return list(itertools.compress(distributed, reached))
+
+
+def take_part_without_backward(engine: Engine, fact: RankFact) -> None:
+    """Meet the other ranks in a synchronisation of this engine's group, and tell them why there was no backward."""
+    _begin([engine], wanted=False).finish(fact)
+
+
+def require_not_interrupted() -> None:
+    if (synchronisation := _running()) is not None and synchronisation.interrupted:
+        raise GradPatchError(_INTERRUPTED)
+
+
+def abandon_interrupted() -> None:
+    """Forget a failed backward, before starting over with a new engine. That is safe if it left nothing in flight."""
+    if (synchronisation := _running()) is not None and not synchronisation.has_sent:
+        synchronisation.forget()
+    require_not_interrupted()
+
+
+def _running() -> Synchronisation | None:
+    return _active() if _active else None
+
+
+def _is_due(engine: Engine) -> bool:
+    return engine.state.armed or not engine.in_no_sync
+
+
+def _begin(engines: Iterable[Engine], *, automatic: bool = False, wanted: bool = True) -> Synchronisation:
+    global _active
+    synchronisation = Synchronisation(automatic)
+    for engine in engines:
+        synchronisation.include(engine, wanted)
+    _active = weakref.ref(synchronisation)
+    return synchronisation
+
+
+def _synchronise(engine: Engine) -> None:
+    if engine.state.peers_joined and not engine.state.armed and engine.running_sync is None:
+        raise GradPatchError(
+            "Under join(), a rank that has finished matches one backward for each forward, and this is a second "
+            "one. Add the losses up and call backward once."
+        )
+    with _lock:
+        refusals.refuse_compiled_autograd()
+        require_not_interrupted()
+        refusals.refuse_graph_capture(engine.gradients.parameters[0].device)
+        (_running() or _begin([engine], automatic=True)).reached(engine)

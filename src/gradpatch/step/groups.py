@@ -1,0 +1,134 @@
+"""The patched models of each set of ranks, in an order that all of those ranks agree on."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradpatch._torch.c10d import live_groups
+from gradpatch.comm.control import ControlGroup
+from gradpatch.comm.messages import Message
+from gradpatch.comm.used_map import UsedMap
+from gradpatch.errors import GradPatchError
+from gradpatch.options import Options
+from gradpatch.step.engine import Engine, Reduction
+
+# Takes the group, and whether this rank must hold its gradients until backward has ended.
+StartReduction = Callable[["GroupState", bool], Reduction]
+
+
+class Overlap(Enum):
+    """Whether a model's gradients may leave before the used map."""
+
+    OFF = auto()
+    ON_TRIAL = auto()  # Not before a whole backward has shown no collective of the model's own.
+    ON = auto()
+
+
+@dataclass
+class ModelSlot:
+    """What all ranks agree on about one model. It outlives the engine, which each rank frees at a time of its own."""
+
+    size: int
+    reference: "weakref.ref[Engine]"
+    overlap: Overlap
+
+    @property
+    def engine(self) -> Engine | None:
+        engine = self.reference()
+        return None if engine is None or engine.state.closed else engine
+
+
+class GroupState:
+    """The models of one set of ranks, in patch order. The list changes only where all ranks meet.
+
+    Process groups of the same ranks share one, since a backward may reach one group's model on some ranks only.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self, group: dist.ProcessGroup, start_reduction: StartReduction) -> None:
+        self.number = next(self._numbers)
+        self.ranks, self.backend = dist.get_process_group_ranks(group), dist.get_backend(group)
+        self.control = ControlGroup(group.rank(), group.size())
+        self.start_reduction = start_reduction
+        self.slots: list[ModelSlot] = []
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [engine for slot in self.slots if (engine := slot.engine) is not None]
+
+    def slot_of(self, engine: Engine) -> ModelSlot:
+        for slot in self.slots:
+            if slot.engine is engine:
+                return slot
+        raise GradPatchError(
+            "Another rank has unpatched or freed this model, so it cannot be synchronised. "
+            "Call gradpatch.unpatch on every rank or on none."
+        )
+
+    def agree(self, options: Options, model: dict[str, Any], again: Engine | None = None) -> None:
+        """Check that every rank patches the same model in the same way. `again` is its engine, if that stays."""
+        place = next((place for place, slot in enumerate(self.slots) if again and slot.engine is again), None)
+        model = {**model, "whether and when they were patched before": place}
+        mine = {"options": asdict(options), "model": model, "gone": [slot.engine is None for slot in self.slots]}
+        everyone = self.control.gather(Message.PATCH, mine)
+        first = everyone[0]
+        for rank, theirs in enumerate(everyone):
+            for name, value in theirs["options"].items():
+                if value != first["options"][name]:
+                    raise GradPatchError(
+                        f"gradpatch.patch got {name}={first['options'][name]!r} on rank 0 and {name}={value!r} "
+                        f"on rank {rank}. Pass the same options on every rank."
+                    )
+            for aspect, value in theirs["model"].items():
+                if value != first["model"][aspect]:
+                    raise GradPatchError(
+                        f"The models on rank 0 and rank {rank} differ in {aspect}. Build the same model on every "
+                        "rank, finish changing it before wrapping it, and patch models in the same order."
+                    )
+        self.vacate([any(gone) for gone in zip(*(theirs["gone"] for theirs in everyone))])
+
+    def add(self, engine: Engine, overlap: Overlap) -> None:
+        self._set_slots([*self.slots, ModelSlot(len(engine.gradients.parameters), weakref.ref(engine), overlap)])
+
+    def vacate(self, gone: list[bool]) -> None:
+        if any(gone):
+            self._set_slots([slot for slot, is_gone in zip(self.slots, gone) if not is_gone])
+
+    def new_used_map(self) -> UsedMap:
+        return UsedMap([slot.size for slot in self.slots])
+
+    def _set_slots(self, slots: list[ModelSlot]) -> None:
+        self.slots = slots
+        # The used map is the longest message. With several models, their choice is sent while backward runs.
+        self.control.expect(len(self.new_used_map().words), in_background=len(slots) > 1)
+
+
+_states: "weakref.WeakKeyDictionary[dist.ProcessGroup, GroupState]" = weakref.WeakKeyDictionary()
+
+
+def group_state_of(group: dist.ProcessGroup, device: torch.device, start_reduction: StartReduction) -> GroupState:
+    """The state of this process group's ranks. The first call for a set of ranks is a collective."""
+    if group not in _states:
+        likeness, live = (dist.get_process_group_ranks(group), dist.get_backend(group)), live_groups()
+        sound = (state for other, state in _states.items() if other in live and state.control.failure is None)
+        state = next((state for state in sound if (state.ranks, state.backend) == likeness), None)
+        state = state or GroupState(group, start_reduction)
+        state.control.add(group, device)
+        _states[group] = state
+    return _states[group]
+
+
+def group_states() -> list[GroupState]:
+    """All of them, in the order of their first patch, which is the same on all ranks."""
+    return sorted(set(_states.values()), key=lambda state: state.number)
+
+
+def distributed_engines() -> list[Engine]:
+    return [engine for state in group_states() for engine in state.engines]

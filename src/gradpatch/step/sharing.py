@@ -1,0 +1,68 @@
+"""Parameters that several patched models share. Every rule about them is here."""
+
+from collections.abc import Iterable, Mapping
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradpatch.grads.local import Mask
+from gradpatch.step.engine import Engine
+
+# For two engines, each shared parameter's index in the first, mapped to its index in the second.
+_shared: "WeakKeyDictionary[Engine, WeakKeyDictionary[Engine, dict[int, int]]]" = WeakKeyDictionary()
+
+
+def introduce(engine: Engine, others: Iterable[Engine]) -> None:
+    """Find what a new engine shares with the earlier ones."""
+    _shared[engine], mine = WeakKeyDictionary(), engine.gradients.table.index_of
+    for other in others:
+        theirs = other.gradients.table.index_of
+        if pairs := {mine[key]: theirs[key] for key in mine if key in theirs}:
+            _shared[engine][other] = pairs
+            _shared[other][engine] = {second: first for first, second in pairs.items()}
+
+
+def assign(used: Mapping[Engine, Mask]) -> dict[Engine, Mask]:
+    """For each engine, the used parameters that it averages. A shared one goes to the first engine that used it."""
+    chosen: dict[Engine, Mask] = {}
+    for engine, mask in used.items():
+        mask = mask.copy()
+        for sibling, pairs in _siblings(engine):
+            if sibling in chosen:
+                mask[list(pairs)] &= ~chosen[sibling][list(pairs.values())]
+        chosen[engine] = mask
+    return chosen
+
+
+def mark_synchronised(engine: Engine) -> None:
+    """Note that its gradients are the same on all ranks, also in the other models that have them."""
+    engine.gradients.mark_synchronised()
+    for sibling, pairs in _siblings(engine):
+        sibling.gradients.mark_synchronised(list(pairs.values()))
+
+
+def holds_earlier_result(engine: Engine) -> bool:
+    """Whether some gradient holds the result of any model's synchronisation, which no optimizer has used yet."""
+    holders = [(engine, range(len(engine.gradients.parameters))), *((s, p.values()) for s, p in _siblings(engine))]
+    return any(
+        holder.gradients.versions.is_unchanged(index, holder.gradients.parameters[index].grad)
+        for holder, indices in holders
+        if holder.steps.is_accumulating
+        for index in indices
+    )
+
+
+def is_beside_local_pass(engine: Engine) -> bool:
+    """Whether a model that shares parameters with this one is accumulating under no_sync()."""
+    return any(sibling.state.accumulates_locally and not sibling.state.armed for sibling, _ in _siblings(engine))
+
+
+def any_unshared(engine: Engine, indices: NDArray[np.intp]) -> bool:
+    """Whether any of these parameters belongs to this model alone."""
+    shared = {index for _, pairs in _siblings(engine) for index in pairs}
+    return len(indices) > len(shared) or not shared.issuperset(indices.tolist())
+
+
+def _siblings(engine: Engine) -> list[tuple[Engine, dict[int, int]]]:
+    return [(sibling, pairs) for sibling, pairs in _shared[engine].items() if not sibling.state.closed]
