@@ -39,6 +39,15 @@ def storage_users(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(torch._C._storage_Use_Count, map(storage_address, tensors)))
 
 
+def have_own_storages(tensors: list[Tensor]) -> bool:
+    """Whether these are distinct dense tensors, and nothing else refers to their storages."""
+    try:
+        addresses = set(map(storage_address, tensors))
+    except RuntimeError:  # A sparse tensor has no storage.
+        return False
+    return sum(map(torch._C._storage_Use_Count, addresses)) == len(addresses) == len(tensors)
+
+
 CAN_ALIAS = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 

@@ -1,7 +1,7 @@
 """Makes gradients safe to write into. What autograd gives may be a view of some other gradient, or the same tensor."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,31 +10,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradpatch._torch.tensors import storage_address, storage_users
-from gradpatch.grads.table import ParameterTable
+from gradpatch._torch.tensors import copy_all, have_own_storages, storage_address, storage_users
 from gradpatch.grads.values import has_memory, is_plain
 
 
-def make_writable(tables: Iterable[ParameterTable], graph: Iterable[Any]) -> None:
-    """Give memory of its own to each gradient that needs it. The others stay where the user may have put them.
+def separate(parameters: Sequence[Tensor], graph: Iterable[Any]) -> None:
+    """Give memory of its own to each gradient that overlaps another. The rest stay where the user may have put them.
 
     `graph` holds nodes of this backward. The other leaves below them keep their local gradients.
     """
-    parameters: dict[int, Tensor] = {}
-    for table in tables:
-        parameters.update(zip(table.index_of, table.parameters))
+    if have_own_storages([gradient for parameter in parameters if (gradient := parameter.grad) is not None]):
+        return
     dense: dict[int, Tensor] = {}
-    for parameter in parameters.values():
+    for parameter in parameters:
         if type(gradient := parameter.grad) is not Tensor:
             continue
-        if id(gradient) in dense:
-            parameter.grad = gradient.clone()
-        # The values of a sparse gradient may be such a view too. A lazy conjugate or sign cannot be written in bulk.
-        elif gradient.layout is not torch.strided or gradient.is_conj() or gradient.is_neg() or _is_expanded(gradient):
+        if gradient.layout is not torch.strided:  # Its values may be such a view too.
             gradient.data = gradient.clone()
-        else:
-            dense[id(gradient)] = gradient
-    shared = [g for g, users in zip(dense.values(), storage_users(dense.values())) if users > 1 and has_memory(g)]
+        elif dense.setdefault(id(gradient), parameter) is not parameter:
+            parameter.grad = gradient.clone()
+    gradients: list[Any] = [parameter.grad for parameter in dense.values()]
+    shared = [g for g, users in zip(gradients, storage_users(gradients)) if users > 1 and has_memory(g)]
     if not shared:
         return
     ours = Counter(map(storage_address, shared))
@@ -42,6 +38,18 @@ def make_writable(tables: Iterable[ParameterTable], graph: Iterable[Any]) -> Non
         shared += [g for g in _leaf_gradients(graph) if id(g) not in dense and storage_address(g) in ours]
     for gradient in _overlapping(shared):
         gradient.data = gradient.clone()
+
+
+def write_all(gradients: list[Tensor], values: list[Tensor]) -> None:
+    """Copy the values into the gradients' own memory, wherever that can hold them."""
+    try:
+        copy_all(gradients, values)
+    except RuntimeError:  # Such gradients are too rare to look for in every step.
+        for gradient, value in zip(gradients, values):
+            if _is_expanded(gradient):
+                gradient.data = value.clone()
+            else:
+                gradient.copy_(value)  # A lazy conjugate or sign cannot be written in bulk.
 
 
 def _leaf_gradients(graph: Iterable[Any]) -> Iterator[Tensor]:

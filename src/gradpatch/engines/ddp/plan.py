@@ -1,6 +1,6 @@
 """Which parameter travels in which bucket. A pure function of the used maps, so all ranks agree on it."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,7 @@ class Plan:
         self.members: Mask = np.zeros(len(sizes), bool)
         self.syncs = 0
         self._kinds, self._sizes, self._cap = kinds, sizes, cap
+        self._one_kind = len(set(kinds)) == 1
         self._first_cap = min(_FIRST_BUCKET_BYTES, cap // 2)
         self._size_array = np.array(sizes, float)
         self._history = np.zeros((_WINDOW, len(sizes)), bool)
@@ -68,8 +69,10 @@ class Plan:
             tail += [(bucket, sender) for bucket in self.split(np.flatnonzero(own).tolist())]
         return tail + [(bucket, None) for bucket in self.split(np.flatnonzero(members).tolist())]
 
-    def split(self, indices: Iterable[int], small_start: bool = False) -> list[Indices]:
+    def split(self, indices: Sequence[int], small_start: bool = False) -> list[Indices]:
         """Cut a sequence into buckets of one dtype and device, ordered by their last member."""
+        if self._one_kind and not small_start and sum(map(self._sizes.__getitem__, indices)) < self._cap:
+            return [tuple(indices)] if indices else []  # As a rule a tail is like this, and it is cut in every step.
         filling: dict[Hashable, list[int]] = {}
         filled: dict[Hashable, int] = {}
         closed: list[Indices] = []

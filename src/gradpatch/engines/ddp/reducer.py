@@ -45,9 +45,11 @@ class Reducer:
         return Readiness(self.gradients.arrivals, self.ready_order, self.plan.buckets, self._bucket_of)
 
     def tail_buckets(self, members: Mask, senders: NDArray[np.intp]) -> list[tuple[Bucket, int | None]]:
-        """Buckets for this step alone. The last step's are kept, for a model that is never overlapped."""
+        """Buckets for this step alone. They reuse the last step's, or their memory."""
         tail = self.plan.split_tail(members, senders) if members.any() else []
-        self._tail = {indices: self._tail.get(indices) or Bucket(indices, self.layouts) for indices, _ in tail}
+        kept = {indices: self._tail.pop(indices) for indices, _ in tail if indices in self._tail}
+        spares = iter(self._tail.values())
+        self._tail = {i: kept.get(i) or Bucket(i, self.layouts, next(spares, None)) for i, _ in tail}
         return [(self._tail[indices], sender) for indices, sender in tail]
 
     def adapt_plan(self, used: Mask) -> None:

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradpatch._torch.tensors import copy_all
 from gradpatch.comm.gloo import recent_work
 from gradpatch.comm.used_map import ModelMap
 from gradpatch.engines.ddp.bucket import Bucket
 from gradpatch.engines.ddp.reducer import Reducer
 from gradpatch.engines.ddp.sparse import mean_of_sparse
+from gradpatch.grads.aliases import write_all
 from gradpatch.grads.arrivals import SENT, UNUSED, USED
 from gradpatch.grads.local import Mask
 from gradpatch.step.averaging import Divisor
@@ -184,10 +184,10 @@ class ReducerPass:
         """Put a bucket's results into `.grad`, in place as DDP does. All but the copy happens while it travels."""
         parameters, members, slots = self._parameters, bucket.members, bucket.slots
         valid, scales = valid[bucket.indices], scales[bucket.indices]
-        targets, sources = [], []
+        targets, sources, lendable, lend = [], [], bucket.lendable_slots, bucket.memory.lend
         for place in np.flatnonzero(valid).tolist():
             parameter = parameters[members[place]]
-            if place >= bucket.small_slots and not self._inherited[members[place]] and bucket.lend(place, parameter):
+            if place < lendable and not self._inherited[members[place]] and lend(slots[place], parameter):
                 continue
             if (gradient := parameter.grad) is None or gradient.layout is not _STRIDED:
                 gradient = parameter.grad = torch.empty_like(parameter, dtype=bucket.buffer.dtype)
@@ -197,4 +197,4 @@ class ReducerPass:
             self._wait_for_next()
         for place in np.flatnonzero(valid & (scales != 1)).tolist():
             slots[place].mul_(float(scales[place]))
-        copy_all(targets, sources)
+        write_all(targets, sources)

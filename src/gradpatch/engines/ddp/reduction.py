@@ -8,7 +8,7 @@ from gradpatch.comm.used_map import ModelFact, ModelMap, RankFact, UsedMap
 from gradpatch.engines.ddp.overlap import EarlyBuckets
 from gradpatch.engines.ddp.reducer_pass import ReducerPass
 from gradpatch.errors import GradPatchError
-from gradpatch.grads.aliases import make_writable
+from gradpatch.grads.aliases import separate
 from gradpatch.grads.local import Mask
 from gradpatch.step.engine import Engine, Scales
 from gradpatch.step.groups import GroupState
@@ -25,7 +25,7 @@ class DDPReduction:
         self._passes: dict[Engine, ReducerPass] = {e: ReducerPass(e.reducer, e.divisor) for e in self._engines}
         self._early = EarlyBuckets(group, self._passes, hold)
         self._graph: list[Any] = []
-        self._writable = False
+        self._separated = False
 
     @property
     def has_sent(self) -> bool:
@@ -79,9 +79,9 @@ class DDPReduction:
 
     def _before_writing(self) -> None:
         """Separate aliased gradients: once, and across models, since one model's gradient may lie in another's."""
-        if not self._writable:
-            self._writable = True
-            make_writable([engine.gradients.table for engine in self._engines], self._graph)
+        if not self._separated:
+            self._separated = True
+            separate([parameter for engine in self._engines for parameter in engine.gradients.parameters], self._graph)
 
     def _require_collective_in_one_place(self) -> None:
         """Raise if a collective of the model's own has come between different buckets on different ranks."""

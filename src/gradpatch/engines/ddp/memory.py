@@ -1,0 +1,71 @@
+"""A bucket's memory, and the lending of its large slots as `.grad`, which spares a copy of each."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradpatch._torch.tensors import alias_with_own_storage, storage_users
+from gradpatch.engines.ddp.layouts import Layout
+from gradpatch.grads.values import is_plain
+
+
+class BucketMemory:
+    """A flat tensor that keeps its large slots and their loans, since making them costs more than using them."""
+
+    def __init__(self, size: int, like: Layout) -> None:
+        self.flat = torch.empty(size, dtype=like.dtype, device=like.device)
+        self._slots: dict[Any, Tensor] = {}
+        self._loans: dict[int, Tensor] = {}  # By the id of their slot.
+        self._own_users = 0
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether some of it is still a gradient's memory."""
+        return max(storage_users(self._loans.values()), default=0) > self._own_users
+
+    def suits(self, size: int, like: Layout) -> bool:
+        return (self.flat.dtype, self.flat.device) == (like.dtype, like.device) and size <= len(self.flat) <= 2 * size
+
+    def cut(self, layouts: Sequence[Layout], large: int) -> list[Tensor]:
+        """A slot for each layout, one after another. The `large` first ones are kept. Nothing may be lent by now."""
+        if len(self._slots) > 2 * large:
+            self._slots, self._loans = {}, {}
+        slots: list[Tensor] = []
+        offset = 0
+        for layout in layouts:
+            key = (offset, layout.shape, layout.strides) if len(slots) < large else None
+            if (slot := self._slots.get(key)) is None:
+                slot = self.flat.as_strided(layout.shape, layout.strides, offset)
+            if key is not None:
+                self._slots[key] = slot
+            slots.append(slot)
+            offset += layout.numel
+        return slots
+
+    def lend(self, slot: Tensor, parameter: Tensor) -> bool:
+        """Make the slot's memory the parameter's `.grad`, unless anything else can see the present one.
+
+        The new gradient has a storage of its own, so the user can save or free it without touching its neighbours.
+        """
+        gradient = parameter.grad
+        if slot.stride() != parameter.stride() or not (gradient is None or _owns_its_memory(gradient)):
+            return False
+        loan = self._loans.get(id(slot))
+        if loan is None or loan.data_ptr() != slot.data_ptr():  # Freeing or sharing a gradient moves its storage.
+            loan = self._loans[id(slot)] = alias_with_own_storage(slot)
+            (self._own_users,) = storage_users([loan])
+        former = None if gradient is None else weakref.ref(gradient)
+        parameter.grad = gradient = loan.data
+        if former is None or former() is None:
+            return True
+        parameter.grad = former()  # Somebody holds that tensor, and may rely on its address.
+        return False
+
+
+def _owns_its_memory(gradient: Tensor) -> bool:
+    if not is_plain(gradient) or gradient.requires_grad or storage_users([gradient]) != [1]:
+        return False
+    return bool(gradient.untyped_storage().resizable())  # The memory of a NumPy array, say, is not.
