@@ -15,15 +15,19 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-strict lint bench clean
+.PHONY: demo test test-all test-strict lint bench clean
 
 demo: $(VENV)/.core
 	@$(BIN)/python examples/demo.py
 
 test: $(TEST_NEEDS)
+	$(PYTEST) -m "not slow" $(TEST_SCOPE) $(ARGS)
+
+# With the tests that compile with inductor, download a model, build the wheel or start a launcher.
+test-all: $(TEST_NEEDS)
 	$(PYTEST) $(TEST_SCOPE) $(ARGS)
 
-# The distributed tests again, as NCCL would run them: each collective blocks, and the census has no group of its own.
+# The distributed tests again, as NCCL would run them: each collective blocks, and control messages use DDP's group.
 test-strict: $(VENV)/.core
 	GRADPATCH_CENSUS=group $(PYTEST) --blocking-collectives --ignore tests/integrations $(ARGS)
 
@@ -31,6 +35,7 @@ lint: $(VENV)/.full
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.full
 	$(BIN)/python benchmarks/compare.py $(ARGS)

@@ -12,7 +12,7 @@ if hasattr(os, "SCHED_BATCH"):
 import torch
 import torch._dynamo  # DDP and the optimizers import it lazily; pay for that once, before forking.
 
-from collectives import make_blocking
+from support.collectives import make_blocking
 
 torch.set_num_threads(1)
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gradpatch.autocast import cache_drops_gradients
-from ranks import ROOT
+from support.ranks import ROOT
 
 STOCK_ERROR = "Expected to have finished reduction"
 
@@ -73,6 +73,7 @@ def test_the_autocast_example_says_whether_torch_has_the_bug():
     assert code == want[0] and want[1] in output, output
 
 
+@pytest.mark.slow
 def test_demo():
     code, output = run_example("demo.py")
     assert code == 0 and STOCK_ERROR in output, output

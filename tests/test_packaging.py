@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import zipfile
 
-from ranks import ROOT, run_python
+import pytest
+
+from support.ranks import ROOT, run_python
 
 QUIET_IMPORT = """
 import sys, torch
@@ -23,6 +25,7 @@ runpy.run_path("unused_branch.py", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_is_whole_imports_quietly_and_trains(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ["src", "integrations"]:

@@ -17,9 +17,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { torch: "2.4.1", python: "3.10", targets: test }
-          - { torch: "2.13.0", python: "3.11", targets: lint test test-strict }
-          - { torch: "2.16.0", python: "3.11", targets: test }
+          - { torch: "2.4.1", python: "3.10", targets: test-all }
+          - { torch: "2.13.0", python: "3.11", targets: lint test-all test-strict }
+          - { torch: "2.16.0", python: "3.11", targets: test-all }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -12,10 +12,10 @@ from accelerate import Accelerator, DDPCommunicationHookType, DistributedDataPar
 from accelerate.tracking import GeneralTracker
 from accelerate.utils import TorchDynamoPlugin
 from gradpatch.integrations.accelerate import GradPatchPlugin
-from one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
 
 from gradpatch import GradPatchError
-from ranks import on_ranks
+from support.one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
+from support.ranks import on_ranks
 
 DROPPED = {(0, 0), (1, 3), (0, 4), (1, 4), (0, 5), (1, 5), (0, 7), (1, 7)}
 

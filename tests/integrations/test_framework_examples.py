@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ranks import ROOT, on_ranks, run_python
+from support.ranks import ROOT, on_ranks, run_python
 
 EXAMPLES = ROOT / "examples" / "frameworks"
 
@@ -17,6 +17,7 @@ def run_example(name, *arguments):
     sys.stdout.flush()
 
 
+@pytest.mark.slow
 def test_lightning_under_ddp_spawn(tmp_path):
     pytest.importorskip("lightning")
     result = run_python(EXAMPLES / "lightning_skip_batches.py", cwd=tmp_path, seconds=180)
@@ -31,6 +32,7 @@ def test_accelerate(capfd):
     assert "DistributedDataParallel learned an audio weight of -1.00" in capfd.readouterr().out
 
 
+@pytest.mark.slow
 def test_transformers_fine_tunes_distilgpt2_where_stock_ddp_fails(capfd):
     pytest.importorskip("peft")
     hub = pytest.importorskip("huggingface_hub")

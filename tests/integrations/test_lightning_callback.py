@@ -19,10 +19,10 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from lightning.pytorch.tuner import Tuner
-from one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
 
 import gradpatch
-from ranks import on_ranks
+from support.one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
+from support.ranks import on_ranks
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 # One rank, both ranks, and the first and last batch of an accumulation.

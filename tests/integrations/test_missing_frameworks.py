@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ranks import on_ranks
+from support.ranks import on_ranks
 
 
 def import_without(adapter, *packages):

@@ -9,8 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
 pytest.importorskip("torch_geometric")
-from architectures import SMALL, TwoAdapters, checkpointed, llava, llava_batch, random_for, text_batch
-from one_process import AVERAGES, assert_exact, sgd, step, weights
 from torch_geometric.nn import HeteroConv, SAGEConv
 from transformers import (
     BertConfig,
@@ -22,7 +20,9 @@ from transformers import (
 )
 
 import gradpatch
-from ranks import on_ranks
+from support.architectures import SMALL, TwoAdapters, checkpointed, llava, llava_batch, random_for, text_batch
+from support.one_process import AVERAGES, assert_exact, sgd, step, weights
+from support.ranks import on_ranks
 
 EDGE_TYPES = [("paper", "cites", "paper"), ("author", "writes", "paper"), ("author", "reviews", "paper")]
 

@@ -7,13 +7,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
-from architectures import TwoAdapters, llava, llava_batch, text_batch
 from gradpatch.integrations.transformers import GradPatchCallback
-from one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from gradpatch import GradPatchError, GradPatchWarning
-from ranks import on_ranks
+from support.architectures import TwoAdapters, llava, llava_batch, text_batch
+from support.one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
+from support.ranks import on_ranks
 
 
 class InOrder(Trainer):

@@ -1,0 +1,442 @@
+"""Exceptions, lost ranks, and loops that would drift."""
+
+import datetime
+import gc
+import os
+import signal
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import gradpatch
+from gradpatch import GradPatchError, GradPatchWarning
+from gradpatch.comm import control
+from support.loops import ReduceInBackward
+from support.pool import on_reused_ranks
+from support.ranks import assert_replicas_equal, on_ranks
+from support.reference import (
+    SMALL_BUCKETS,
+    WIDTH,
+    Layers,
+    gradients_of,
+    loss_of,
+    mean_gradients,
+    patched_layers,
+    size_of,
+)
+
+
+def train(model, optimizer, rank, steps=3, names="tabc"):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss_of(model, names, rank).backward()
+        assert_close(gradients_of(model.module), mean_gradients(model.module, [(names, 0), (names, 1)]))
+        optimizer.step()
+    assert_replicas_equal(model)
+
+
+def out_of_memory(gradient):
+    raise torch.cuda.OutOfMemoryError("out of memory")
+
+
+def loss_that_fails(model, fails, checkpointed=False):
+    def middle(x):
+        x = model.module.a(x)
+        if fails and x.requires_grad:
+            x.register_hook(out_of_memory)
+        return model.module.b(x)
+
+    def route(m, x):
+        return m.c(checkpoint(middle, m.t(x), use_reentrant=True) if checkpointed else middle(m.t(x)))
+
+    return size_of(model(route, torch.randn(3, WIDTH)))
+
+
+# An exception in backward
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+@pytest.mark.parametrize("how", ["plain", "explicit", "checkpointed", "on both ranks"])
+def test_every_rank_drops_a_step_that_failed(how, steps_before):
+    def work(rank):
+        model, optimizer = patched_layers(ddp=SMALL_BUCKETS)
+        train(model, optimizer, rank, steps_before)
+        loss = loss_that_fails(model, rank == 1 or how == "on both ranks", how == "checkpointed")
+        with pytest.warns(GradPatchWarning, match="dropped this step's gradients"):
+            try:
+                gradpatch.backward(model, loss) if how == "explicit" else loss.backward()
+                optimizer.step()
+            except torch.cuda.OutOfMemoryError:
+                assert gradpatch.backward(model, None) is False
+        assert not gradients_of(model)
+        train(model, optimizer, rank)
+
+    on_reused_ranks(work)
+
+
+def test_a_failure_under_no_sync_drops_the_step_it_belongs_to():
+    def work(rank):
+        model, optimizer = patched_layers(ddp=SMALL_BUCKETS)
+        train(model, optimizer, rank)
+        optimizer.zero_grad()
+        with model.no_sync():
+            try:
+                loss_that_fails(model, rank == 1).backward()
+            except torch.cuda.OutOfMemoryError:
+                gradpatch.backward(model, None)
+        with pytest.warns(GradPatchWarning, match="on 1 of 2 ranks"):
+            loss_of(model, "ta", rank).backward()
+        assert not gradients_of(model)
+        train(model, optimizer, rank)
+
+    on_reused_ranks(work)
+
+
+def test_a_local_failure_that_zero_grad_cleared_costs_nothing():
+    def work(rank):
+        model, optimizer = patched_layers()
+        with model.no_sync(), pytest.raises(torch.cuda.OutOfMemoryError):
+            loss_that_fails(model, True).backward()
+        train(model, optimizer, rank)
+
+    on_reused_ranks(work)
+
+
+def test_going_on_without_the_call_is_named():
+    def work(rank):
+        model, optimizer = patched_layers()
+        loss = loss_that_fails(model, True)
+        with pytest.raises(torch.cuda.OutOfMemoryError):
+            loss.backward(retain_graph=True)
+        for go_on in (lambda: loss_of(model, "t", 0), optimizer.step, loss.backward):
+            with pytest.raises(GradPatchError, match=r"ended in an exception.*gradpatch\.backward\(model, None\)"):
+                go_on()
+        with pytest.warns(GradPatchWarning):
+            gradpatch.backward(model, None)
+        train(model, optimizer, rank)
+
+    on_reused_ranks(work)
+
+
+def test_starting_over_with_a_new_model_after_a_failed_first_step():
+    def work(rank):
+        model, _ = patched_layers()
+        with pytest.raises(torch.cuda.OutOfMemoryError):
+            loss_that_fails(model, True).backward()
+        train(*patched_layers(), rank)
+
+    on_reused_ranks(work)
+
+
+# A rank that is lost
+
+
+@pytest.mark.parametrize("buffers", [False, True])
+@pytest.mark.parametrize("fate", ["killed", "stalled"])
+def test_the_others_say_what_they_were_waiting_for(fate, buffers):
+    def work(rank):
+        module = Layers("t a", **({"norm": nn.BatchNorm1d(WIDTH)} if buffers else {}))
+        model = gradpatch.patch(DistributedDataParallel(module))
+        for _ in range(2):
+            loss_of(model, "ta", rank).backward()
+        dist.barrier()
+        if rank == 0:
+            time.sleep(0.2)  # The barrier's last message must get out first.
+            return os.kill(os.getpid(), signal.SIGKILL) if fate == "killed" else None
+        with pytest.raises(GradPatchError, match=r"Rank 1 was waiting for the .* timeout is 2 s"):
+            loss_of(model, "ta", rank).backward()
+        with pytest.raises(GradPatchError, match="out of step"):
+            loss_of(model, "ta", rank)
+
+    on_ranks(work, group_timeout=2, may_die=[0], seconds=20)
+
+
+def test_a_slow_rank_has_the_groups_timeout_and_not_that_for_connecting(monkeypatch):
+    monkeypatch.setattr(control, "_CONNECT_TIMEOUT", datetime.timedelta(seconds=1))
+
+    def work(rank):
+        model, optimizer = patched_layers()
+        time.sleep(1.5 * rank)
+        train(model, optimizer, rank, steps=1)
+
+    on_ranks(work)
+
+
+def test_destroying_the_group_right_after_training():
+    """On torch 2.4 this could deadlock on the GIL, about one time in five."""
+
+    def work(rank):
+        model, _ = patched_layers()
+        for _ in range(3):
+            loss_of(model, "ta", rank).backward()
+        del model
+        dist.destroy_process_group()
+        return dist.is_initialized()
+
+    assert [on_ranks(work, seconds=20) for _ in range(8)] == [[False, False]] * 8
+
+
+def test_a_collective_that_appears_late_and_is_mispaired_is_named():
+    def work(rank):
+        model, optimizer = patched_layers(ddp=SMALL_BUCKETS)
+        train(model, optimizer, rank, names="tab")
+
+        def route(m, x):
+            x = m.a(m.t(x))
+            x.register_hook(lambda _: dist.all_reduce(torch.ones(WIDTH * WIDTH + WIDTH)) if rank else None)
+            x = m.b(x)
+            x.register_hook(lambda _: None if rank else dist.all_reduce(torch.ones(WIDTH * WIDTH + WIDTH)))
+            return x
+
+        with pytest.raises(GradPatchError, match="overlap=False"):
+            size_of(model(route, torch.ones(1, WIDTH))).backward()
+
+    on_reused_ranks(work)
+
+
+def test_a_collective_of_the_loss_is_not_the_models():
+    def work(rank):
+        model, _ = patched_layers("t a", ddp=SMALL_BUCKETS)
+        for _ in range(3):
+            model.zero_grad()
+            ReduceInBackward.apply(loss_of(model, "ta", rank), True).backward()
+            assert_close(gradients_of(model.module), mean_gradients(model.module, [("ta", 0), ("ta", 1)]))
+
+    on_reused_ranks(work)
+
+
+# Silent drift
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_gradients_from_past_the_wrapper(closure):
+    def work(rank):
+        model, optimizer = patched_layers()
+        train(model, optimizer, rank)
+
+        def bypass():
+            loss_of(model.module, "b", rank).backward()
+
+        with pytest.raises(GradPatchError, match=r"never synchronised: 'b\.0\.weight'"):
+            optimizer.step(closure=bypass) if closure else (bypass(), optimizer.step())
+        assert_replicas_equal(model)
+
+    on_reused_ranks(work)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("reduced", [False, True])
+def test_gradients_put_in_place_by_hand(reduced, wrapped):
+    def work(rank):
+        model, optimizer = patched_layers("t")
+        for _ in range(2):
+            gradients = torch.autograd.grad(
+                loss_of(model if wrapped else model.module, "t", rank), [*model.parameters()]
+            )
+            for parameter, gradient in zip(model.parameters(), gradients):
+                parameter.grad = gradient.contiguous()
+                if reduced:
+                    dist.all_reduce(parameter.grad)
+            if reduced:
+                optimizer.step()
+            else:
+                with pytest.raises(GradPatchError, match="differ between ranks"):
+                    optimizer.step()
+        assert_replicas_equal(model)
+
+    on_reused_ranks(work)
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_a_constant_loss_on_one_rank(steps_before):
+    def work(rank):
+        model, optimizer = patched_layers()
+        train(model, optimizer, rank, steps_before)
+        loss = loss_of(model, "ta", rank)
+        with pytest.raises(GradPatchError, match=r"1 of 2 ranks reached optimizer\.step\(\) without a backward"):
+            (torch.zeros((), requires_grad=True) if rank else loss).backward()
+            optimizer.step()
+        assert_replicas_equal(model)
+
+    on_reused_ranks(work)
+
+
+def test_a_constant_loss_on_every_rank_is_harmless():
+    def work(rank):
+        model, optimizer = patched_layers()
+        train(model, optimizer, rank)
+        optimizer.zero_grad()
+        loss_of(model, "ta", rank)
+        optimizer.step()
+        train(model, optimizer, rank)
+
+    on_reused_ranks(work)
+
+
+def test_a_loss_that_is_always_detached_trips_the_alarm():
+    def work(rank):
+        model, _ = patched_layers(patience=3, on_missing="raise")
+        for _ in range(2):
+            gradpatch.backward(model, loss_of(model, "tabc", rank).detach())
+        with pytest.raises(GradPatchError, match="3 synchronisations"):
+            gradpatch.backward(model, loss_of(model, "tabc", rank).detach())
+
+    on_reused_ranks(work)
+
+
+@pytest.mark.parametrize("difference", ["numbers of optimizer steps", "learning rates"])
+def test_ranks_that_step_differently(difference):
+    def work(rank):
+        model, optimizer = patched_layers()
+        train(model, optimizer, rank)
+        loss_of(model, "ta", rank).backward()
+        if difference == "learning rates":
+            optimizer.param_groups[0]["lr"] /= 1 + rank
+        if rank or difference == "learning rates":
+            optimizer.step()
+        with pytest.raises(GradPatchError, match=f"different {difference}"):
+            loss_of(model, "ta", rank).backward()
+
+    on_reused_ranks(work)
+
+
+def test_differences_between_optimizers_that_move_no_replica():
+    def work(rank):
+        model, optimizer = patched_layers()
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))], "lr": 0.1 + rank})
+        train(model, optimizer, rank)
+        kept = optimizer if rank else None
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        gc.collect()
+        train(model, optimizer, rank)
+        return kept is None
+
+    assert on_reused_ranks(work) == [True, False]
+
+
+def replace_layer(module):
+    torch.manual_seed(1)
+    module.a = nn.Linear(WIDTH, WIDTH)
+
+
+def add_to_a_leaf(module):
+    module.a[1].gain = nn.Parameter(torch.ones(1))
+
+
+def assign_state(module):
+    module.load_state_dict({name: value.clone() for name, value in module.state_dict().items()}, assign=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [(replace_layer, "replaced"), (add_to_a_leaf, "added"), (assign_state, "replaced"), (nn.Module.double, "recast")],
+)
+def test_a_changed_parameter_is_named_and_patching_again_cures_it(change, words):
+    def work(rank):
+        model, optimizer = patched_layers()
+        train(model, optimizer, rank)
+        change(model.module)
+        with pytest.raises(GradPatchError, match=f"{words}.*patch"):
+            loss_of(model, "ta", rank)
+        gradpatch.patch(model)
+        train(model, torch.optim.SGD(model.parameters(), lr=0.1), rank)
+
+    on_reused_ranks(work)
+
+
+def test_a_frozen_newcomer_is_named_when_it_thaws():
+    def work(rank):
+        model, _ = patched_layers()
+        model.module.extra = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+        loss_of(model, "ta", rank).backward()
+        model.module.extra.requires_grad_(True)
+        with pytest.raises(GradPatchError, match=r"'extra\.weight'"):
+            loss_of(model, "ta", rank)
+
+    on_reused_ranks(work)
+
+
+def test_a_recast_that_keeps_its_memory():
+    def work(rank):
+        model, optimizer = patched_layers()
+        train(model, optimizer, rank)
+        for parameter in model.module.a.parameters():
+            values = parameter.data
+            parameter.data = values.double()
+            parameter.data = values
+        train(model, optimizer, rank)
+
+    on_reused_ranks(work)
+
+
+@pytest.mark.parametrize("step_inside", [True, False])
+def test_local_sgd(step_inside):
+    def work(rank):
+        model, optimizer = patched_layers()
+        train(model, optimizer, rank)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", GradPatchWarning)
+            for _ in range(2 + rank):
+                optimizer.zero_grad()
+                with model.no_sync():
+                    loss_of(model, "ta", rank).backward()
+                    if step_inside:
+                        optimizer.step()
+                if not step_inside:
+                    optimizer.step()
+        assert ["no_sync" in str(warning.message) for warning in caught] == ([] if step_inside else [True])
+        weight = model.module.t[0].weight.sum().item()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.data.div_(2))
+        train(model, optimizer, rank)
+        return weight
+
+    assert len(set(on_reused_ranks(work))) == 2
+
+
+# GradScaler
+
+
+@pytest.mark.parametrize("average", ["world", "contributors"])
+@pytest.mark.parametrize("poison", [float("inf"), float("nan")])
+def test_an_overflow_on_one_rank_is_skipped_by_all(poison, average):
+    def work(rank):
+        model, optimizer = patched_layers(average=average)
+        scaler, scales = torch.amp.GradScaler("cpu", init_scale=8.0), []
+        for step in range(5):
+            optimizer.zero_grad()
+            loss = loss_of(model, "t", rank)
+            if rank == 1 and step == 3:  # In a parameter that no other rank uses.
+                loss = loss + poison * model.module.c[0].bias.sum()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        assert_replicas_equal(model)
+        return scales
+
+    assert on_reused_ranks(work) == [[8, 8, 8, 4, 4]] * 2
+
+
+def test_the_documented_way_to_drop_a_batch_with_a_scaler():
+    def work(rank):
+        model, optimizer = patched_layers()
+        scaler = torch.amp.GradScaler("cpu")
+        for kept in [{0}, set(), {0, 1}, {1}]:
+            optimizer.zero_grad()
+            want = mean_gradients(model.module, [("ta", r) for r in kept], divisor=2)
+            loss = loss_of(model, "ta", rank) if rank in kept else torch.zeros(())
+            if gradpatch.backward(model, scaler.scale(loss)):
+                scaler.step(optimizer)
+                scaler.update()
+            assert_close(gradients_of(model.module), want)
+        assert_replicas_equal(model)
+
+    on_reused_ranks(work)

@@ -1,0 +1,1 @@
+"""Helpers and catalogues of scenarios. Tests import these, and never each other."""
