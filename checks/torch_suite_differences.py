@@ -13,9 +13,7 @@ class Difference(NamedTuple):
     sign: str  # A pattern that the patched run's traceback must contain.
 
 
-_USED_MAP = Difference(
-    INTERNALS, "reads the reducer's map of used parameters, which the census replaces", r"variable_usage_tensor"
-)
+_USED_MAP = Difference(INTERNALS, "reads the stock reducer's map of used parameters", r"variable_usage_tensor")
 _TIMINGS = Difference(INTERNALS, "reads the reducer's timings from DDP's logging data", r"'NoneType' and 'int'")
 _UNUSED = Difference(REMOVED_ERROR, "an unused parameter is no longer an error", r"error (was )?not raised")
 _MIXED_PRECISION = Difference(REFUSED, "DDP's mixed_precision=", r"GradPatchError: .*mixed_precision=")

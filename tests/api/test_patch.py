@@ -240,10 +240,10 @@ def test_copies_are_plain_and_the_original_is_freed():
         saved = io.BytesIO()
         torch.save(model.module, saved)
         assert b"gradpatch" not in saved.getvalue()
-        twin = copy.deepcopy(model)
-        assert type(twin.reducer) is dist.Reducer and twin.find_unused_parameters is True
-        loss_of(twin, "ta", rank).backward()
-        assert_close(gradients_of(twin.module), mean_gradients(model.module, [("ta", 0), ("ta", 1)]))
+        duplicate = copy.deepcopy(model)
+        assert type(duplicate.reducer) is dist.Reducer and duplicate.find_unused_parameters is True
+        loss_of(duplicate, "ta", rank).backward()
+        assert_close(gradients_of(duplicate.module), mean_gradients(model.module, [("ta", 0), ("ta", 1)]))
         gc.disable()  # Stock DDP frees a GPU's memory as soon as it is dropped, and so must a patched one.
         weight = weakref.ref(model.module.t[0].weight)
         del model, optimizer

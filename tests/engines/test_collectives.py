@@ -33,13 +33,13 @@ TRAININGS = {
 }
 
 
-@pytest.mark.parametrize("census", ["gloo", "group"])
+@pytest.mark.parametrize("control", ["gloo", "group"])
 @pytest.mark.parametrize("name", TRAININGS)
-def test_same_collectives_on_every_rank_even_when_each_blocks(name, census):
+def test_same_collectives_on_every_rank_even_when_each_blocks(name, control):
     training = TRAININGS[name]()
 
     def work(rank):
-        os.environ["GRADPATCH_CENSUS"] = census
+        os.environ["GRADPATCH_CENSUS"] = control
         dist.new_group = None
         make_blocking()
         log = record_collectives()
@@ -82,7 +82,7 @@ def test_where_gloo_cannot_connect_all_ranks_use_ddps_group(monkeypatch):
     assert on_ranks(work, group_timeout=3) == [False, False]
 
 
-def test_a_bad_census_setting(monkeypatch):
+def test_a_bad_setting_for_the_control_group(monkeypatch):
     monkeypatch.setenv("GRADPATCH_CENSUS", "mpi")
 
     def work(rank):

@@ -53,7 +53,7 @@ def test_compression_is_applied(register, before):
     "name",
     [
         "shared_layer_delivers_ever_more_often",
-        "frozen_and_thawed",
+        "frozen_and_unfrozen",
         "dropped_batches",
         "sparse_on_one_rank_and_dense_on_another",
         "mixed_dtypes",

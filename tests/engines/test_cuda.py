@@ -25,14 +25,14 @@ def gpu_count():
     return int(run_python("-c", "import torch; print(torch.cuda.device_count())", env=environment()).stdout.split()[-1])
 
 
-@pytest.mark.parametrize(("backend", "census"), [("nccl", "gloo"), ("nccl", "group"), ("gloo", "gloo")])
-def test_on_gpus(backend, census):
+@pytest.mark.parametrize(("backend", "control"), [("nccl", "gloo"), ("nccl", "group"), ("gloo", "gloo")])
+def test_on_gpus(backend, control):
     """NCCL gets a rank for each GPU. gloo gets two, which share a GPU if there is only one."""
     if not gpu_count():
         pytest.skip("no GPU: gradpatch's CUDA path is not tested in this run")
     ranks = gpu_count() if backend == "nccl" else 2
     worker, options = ["-m", "support.cuda_worker"], {"cwd": ROOT / "tests", "seconds": 300}
-    result = torchrun(*worker, backend, "cuda", ranks=ranks, env=environment(GRADPATCH_CENSUS=census), **options)
+    result = torchrun(*worker, backend, "cuda", ranks=ranks, env=environment(GRADPATCH_CENSUS=control), **options)
     assert result.returncode == 0 and result.stdout.count("exact") == ranks, result.stdout
 
 

@@ -177,8 +177,8 @@ def test_backbone_finetuning():
             return sgd(self.net.heads.parameters())
 
     def work(rank):
-        thaw = BackboneFinetuning(1, lambda epoch: 1.0, backbone_initial_lr=0.05, should_align=False)
-        fit(module := WithBackbone(), range(3), [thaw, GradPatchCallback()], max_epochs=2)
+        unfreeze = BackboneFinetuning(1, lambda epoch: 1.0, backbone_initial_lr=0.05, should_align=False)
+        fit(module := WithBackbone(), range(3), [unfreeze, GradPatchCallback()], max_epochs=2)
         return weights(module)
 
     net = Branching()

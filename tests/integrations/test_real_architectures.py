@@ -66,7 +66,7 @@ def own_loss(batch):
     return lambda model, rank, index: model(**batch(rank, index)).loss
 
 
-def two_thawed_adapters(reentrant):
+def two_unfrozen_adapters(reentrant):
     model = TwoAdapters(reentrant)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("lora_" in name)
@@ -79,7 +79,7 @@ CASES = {
     "HeteroConv with edge types absent": (hetero_conv, hetero_conv_loss, None),
     "Wav2Vec2 with LayerDrop, reentrant": (wav2vec2, wav2vec2_loss, True),
     "LLaVA with text-only batches, reentrant": (llava, own_loss(llava_batch), True),
-    "two LoRA adapters, reentrant": (two_thawed_adapters, own_loss(TwoAdapters.batch), True),
+    "two LoRA adapters, reentrant": (two_unfrozen_adapters, own_loss(TwoAdapters.batch), True),
     "a LoRA adapter that is frozen at wrapping": (TwoAdapters, own_loss(TwoAdapters.batch), None),
 }
 

@@ -81,6 +81,21 @@ def test_every_rank_drops_a_step_that_failed(how, steps_before):
     on_reused_ranks(work)
 
 
+def test_each_dropped_step_gets_a_warning():
+    def work(rank):
+        model, _ = patched_layers()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default")  # Python's own rule, which shows a text once for each line.
+            for _ in range(3):
+                try:
+                    loss_that_fails(model, rank == 1).backward()
+                except torch.cuda.OutOfMemoryError:
+                    gradpatch.backward(model, None)
+        return [(warning.category, warning.filename) for warning in caught]
+
+    assert on_ranks(work) == [[(GradPatchWarning, __file__)] * 3] * 2
+
+
 def test_a_failure_under_no_sync_drops_the_step_it_belongs_to():
     def work(rank):
         model, optimizer = patched_layers(ddp=SMALL_BUCKETS)
@@ -351,7 +366,7 @@ def test_a_changed_parameter_is_named_and_patching_again_cures_it(change, words)
     on_reused_ranks(work)
 
 
-def test_a_frozen_newcomer_is_named_when_it_thaws():
+def test_a_frozen_newcomer_is_named_when_it_is_unfrozen():
     def work(rank):
         model, _ = patched_layers()
         model.module.extra = nn.Linear(WIDTH, WIDTH).requires_grad_(False)

@@ -22,7 +22,7 @@ LOOPS = [
     "channels_last",
     "shared_layer_delivers_ever_more_often",
     "accumulation_with_and_without_no_sync",
-    "frozen_and_thawed",
+    "frozen_and_unfrozen",
     "dropped_batches",
     "skipped_forwards_with_buffers",
     "collective_in_backward",

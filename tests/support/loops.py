@@ -355,7 +355,7 @@ def evaluation_between_forward_and_backward(turn):
 
 
 @loop(others=lambda: {"frozen": nn.Linear(WIDTH, WIDTH).requires_grad_(False)}, steps=20)
-def frozen_and_thawed(turn):
+def frozen_and_unfrozen(turn):
     turn.module.frozen.requires_grad_(turn.step >= 3)
     turn.module.a.requires_grad_(not 6 <= turn.step < 10)
     turn.backward(turn.loss(["frozen", "a", "b"]))

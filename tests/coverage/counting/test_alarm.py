@@ -146,12 +146,12 @@ def test_a_glob_that_matches_nothing_is_reported(patched):
 
 def test_a_traced_step_changes_nothing_and_leaves_nothing(patched):
     net = nn.Sequential(Net(detaches_b), nn.Dropout())
-    twin = copy.deepcopy(net)
+    duplicate = copy.deepcopy(net)
     patched(net, on_missing="ignore")
     before = global_state()
     gradpatch.patch(net, on_missing="warn", patience=2)
     results = []
-    for model in (net, twin):
+    for model in (net, duplicate):
         torch.manual_seed(0)
         alarms(model, 1)
         pickle.dumps(model)

@@ -37,10 +37,10 @@ def assert_same_step(net, inputs):
         output.square().sum().backward()
         return [output, torch.get_rng_state(), *(parameter.grad for parameter in model.parameters())]
 
-    twin = copy.deepcopy(net)
+    duplicate = copy.deepcopy(net)
     with explain(net) as found:
         traced = step(net)
-    torch.testing.assert_close(traced, step(twin), rtol=0, atol=0)
+    torch.testing.assert_close(traced, step(duplicate), rtol=0, atol=0)
     return found
 
 

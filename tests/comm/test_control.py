@@ -1,0 +1,67 @@
+"""Control messages: those that do not belong together fail by name, and the group that carries them is a live one."""
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import gradpatch
+from gradpatch import GradPatchError
+from gradpatch.comm.messages import Message, frame, mismatch
+from support.ranks import on_ranks
+from support.reference import Layers, gradients_of, loss_of, mean_gradients, patched_layers
+
+
+def summed(*messages):
+    return sum(frame(kind, number, np.zeros(1, np.int64), 4) for kind, number in messages)
+
+
+def test_frames_of_one_kind_and_number_belong_together():
+    assert mismatch(summed(*[(Message.USED_MAP, 10**7)] * 3), 10**7, 3) is None
+
+
+def test_numbers_that_differ_are_seen_by_all_ranks_even_if_one_has_their_mean():
+    total = summed(*[(Message.USED_MAP, number) for number in (4, 5, 6)])
+    assert all("different numbers of control messages" in mismatch(total, number, 3) for number in (4, 5, 6))
+
+
+@pytest.mark.parametrize("control", ["gloo", "group"])
+@pytest.mark.parametrize("models", [1, 2])
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [(lambda model: gradpatch.report(model, gather=True), "report"), (gradpatch.patch, "patch")],
+    ids=["report", "patch"],
+)
+def test_a_call_on_one_rank_alone_is_named_on_all(call, words, models, control, monkeypatch):
+    monkeypatch.setenv("GRADPATCH_CENSUS", control)
+
+    def work(rank):
+        # On DDP's own group, a bucket that left early would meet the message, and only the backend could see that.
+        model, *_ = [patched_layers(overlap=control == "gloo")[0] for _ in range(models)]
+        for _ in range(2):
+            loss_of(model, "ta", rank).backward()
+        with pytest.raises(GradPatchError, match=rf"different places.* 1 of 2 came to call gradpatch\.{words}") as info:
+            call(model) if rank else loss_of(model, "ta", rank).backward()
+        assert "a backward" in str(info.value)
+        with pytest.raises(GradPatchError, match="out of step"):
+            loss_of(model, "ta", rank)
+
+    on_ranks(work, group_timeout=10)
+
+
+def test_a_second_group_of_the_same_ranks_outlives_the_first(monkeypatch):
+    monkeypatch.setenv("GRADPATCH_CENSUS", "group")
+
+    def work(rank):
+        groups = [dist.new_group([0, 1]) for _ in range(2)]
+        if rank == 2:
+            return
+        first, second = (gradpatch.patch(DistributedDataParallel(Layers("t a"), process_group=g)) for g in groups)
+        del first
+        dist.destroy_process_group(groups.pop(0))
+        want = mean_gradients(second.module, [("t", 0), ("ta", 1)])
+        loss_of(second, "ta" if rank else "t", rank).backward()
+        assert_close(gradients_of(second.module), want)
+
+    on_ranks(work, 3, group_timeout=10)

@@ -1,0 +1,154 @@
+"""A model's step state, by its events alone. There is no rank and no tensor here."""
+
+import pytest
+
+from gradpatch.step.state import Forward, Lifecycle, Part, Phase, StepState, in_peers_backward, skipped_forward
+
+TASK = 7
+
+
+def forward(state):
+    state.forward_began(grad=True, no_sync=False)
+    state.arm()
+    state.forward_ended(grad=True, no_sync=False)
+
+
+def local_forward(state):
+    state.forward_began(grad=True, no_sync=True)
+    state.forward_ended(grad=True, no_sync=True)
+
+
+def evaluation(state):
+    state.forward_began(grad=False, no_sync=False)
+    state.forward_ended(grad=False, no_sync=False)
+
+
+def synchronised(state):
+    state.sync_ended(Part.FULL)
+
+
+def passed_by(state):
+    state.sync_ended(Part.NONE)
+
+
+def flushed(state):
+    state.sync_ended(Part.FLUSHED)
+
+
+def stepped(state):
+    state.optimizer_stepped(own_parameters=True)
+
+
+def after(*events):
+    state = StepState()
+    for event in events:
+        event(state)
+    return state
+
+
+def starts_a_synchronisation(state, task=TASK, no_sync=False, beside_local_pass=False):
+    return state.parameter_reached(task, no_sync=no_sync, beside_local_pass=beside_local_pass)
+
+
+WAYS_TO = {Phase.IDLE: [], Phase.ARMED: [forward], Phase.DEFERRED: [forward, passed_by]}
+TRANSITIONS = {  # From IDLE, from ARMED, and from DEFERRED.
+    forward: "ARMED ARMED ARMED",
+    local_forward: "IDLE ARMED IDLE",
+    evaluation: "IDLE ARMED DEFERRED",
+    synchronised: "IDLE IDLE IDLE",
+    passed_by: "IDLE DEFERRED DEFERRED",
+    flushed: "IDLE DEFERRED DEFERRED",
+    stepped: "IDLE ARMED DEFERRED",
+    StepState.backward_ran: "IDLE ARMED DEFERRED",
+    StepState.joined_late: "IDLE IDLE IDLE",
+    StepState.supersede: "IDLE IDLE IDLE",
+}
+
+
+@pytest.mark.parametrize("event", TRANSITIONS)
+def test_each_event_in_each_phase(event):
+    assert [after(*way).phase for way in WAYS_TO.values()] == list(WAYS_TO)
+    assert " ".join(after(*way, event).phase.name for way in WAYS_TO.values()) == TRANSITIONS[event]
+
+
+def test_a_parameter_starts_a_synchronisation_unless_the_model_is_idle():
+    assert [starts_a_synchronisation(after(*way)) for way in WAYS_TO.values()] == [False, True, True]
+
+
+def test_a_second_backward_is_synchronised_only_if_it_came_through_an_output():
+    state = after(forward, synchronised)
+    state.output_reached(TASK)
+    assert starts_a_synchronisation(state) and not starts_a_synchronisation(state, TASK + 1)
+
+
+def test_the_local_pass_of_a_model_with_shared_parameters_starts_nothing():
+    state = after(forward)
+    assert not starts_a_synchronisation(state, beside_local_pass=True)
+    assert state.accumulates_locally and state.armed
+
+
+def test_gradients_from_no_sync_are_told_from_those_that_bypassed_the_wrapper():
+    bypassed, chosen = StepState(), StepState()
+    starts_a_synchronisation(bypassed)
+    starts_a_synchronisation(chosen, no_sync=True)
+    assert (bypassed.accumulates_locally, chosen.accumulates_locally) == (False, True)
+    ends = [after(local_forward, end).accumulates_locally for end in (passed_by, flushed, synchronised)]
+    assert ends == [True, False, False]
+
+
+def test_a_superseded_wrapper_comes_back_with_a_forward_and_a_closed_one_does_not():
+    assert after(StepState.supersede).lifecycle is Lifecycle.SUPERSEDED
+    assert after(StepState.supersede, forward).lifecycle is Lifecycle.ACTIVE
+    assert after(StepState.close, forward).closed
+
+
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [
+        ([forward], Forward.FRESH),
+        ([evaluation], Forward.NONE),
+        ([forward, passed_by], Forward.PASSED),
+        ([forward, passed_by, stepped], Forward.NONE),
+        ([forward, StepState.backward_ran, stepped], Forward.PASSED),
+        ([local_forward, StepState.pass_ended], Forward.NONE),
+    ],
+)
+def test_what_becomes_of_a_forward(events, expected):
+    assert after(*events).forward is expected
+
+
+def test_the_step_of_shared_parameters_does_not_end_a_forward():
+    state = after(forward, passed_by)
+    state.optimizer_stepped(own_parameters=False)
+    assert state.forward is Forward.PASSED
+
+
+@pytest.mark.parametrize(
+    ("models", "has_loss", "skipped"),
+    [
+        ([[]], False, [True]),
+        ([[forward]], False, [False]),
+        ([[forward, synchronised]], False, [True]),
+        ([[lambda state: state.forward_began(grad=False, no_sync=False)]], False, [False]),
+        # A pass of accumulation that missed the first model, and then a pass that this rank skips whole.
+        ([[forward, passed_by], [forward, synchronised]], False, [True, True]),
+        ([[forward, passed_by], [forward, synchronised]], True, [False, True]),
+        # A generator's forward outlasts its critic's backward and step.
+        ([[forward, passed_by], [forward, synchronised, stepped]], False, [False, True]),
+    ],
+)
+def test_which_forwards_were_skipped(models, has_loss, skipped):
+    assert skipped_forward([after(*events) for events in models], has_loss) == skipped
+
+
+@pytest.mark.parametrize(
+    ("models", "reached", "known"),
+    [
+        ([[], []], [True, True], True),
+        ([[forward], []], [True, False], True),
+        ([[], [local_forward]], [False, True], True),
+        ([[forward, passed_by], [forward, synchronised]], [True, False], False),
+    ],
+)
+def test_which_models_the_peers_backward_reaches(models, reached, known):
+    assert in_peers_backward([after(*events) for events in models]) == (reached, known)
