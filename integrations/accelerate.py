@@ -1,4 +1,4 @@
-"""`GradPatchPlugin().attach(accelerator)`, for Hugging Face Accelerate."""
+"""The adapter for Hugging Face Accelerate: `GradPatchPlugin().attach(accelerator)`."""
 
 import atexit
 from collections.abc import Callable
@@ -25,7 +25,10 @@ class GradPatchPlugin(Adapter):
     """Patches every model that an accelerator prepares, and lets `accelerator.backward` take None."""
 
     def attach(self, accelerator: Accelerator) -> "GradPatchPlugin":
-        """Call it on every rank, best before `prepare`. It replaces an earlier plugin, and returns this one."""
+        """Attach this plugin to `accelerator`, in place of any earlier one, and return it.
+
+        Call it on every rank, best before `prepare`.
+        """
         if not isinstance(accelerator, Accelerator):
             raise GradPatchError(f"attach takes an accelerate.Accelerator, not {type(accelerator).__name__}.")
         if engine := _ENGINES.get(accelerator.distributed_type):
@@ -79,7 +82,10 @@ class GradPatchPlugin(Adapter):
             self._models.append(model)
 
     def _backward(self, accelerator: Accelerator, backward: Callable[..., None], loss: Any, **kwargs: Any) -> None:
-        """A model that was left unwrapped, such as a teacher, does no harm until an optimizer trains it."""
+        """Run backward, then raise if an optimizer trains a model that was left unwrapped.
+
+        Until then such a model, a teacher for example, does no harm.
+        """
         backward(loss, **kwargs)
         for model in self._unwrapped:
             if learning := {id(parameter) for parameter in model.parameters() if parameter.grad is not None}:

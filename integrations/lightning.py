@@ -1,4 +1,4 @@
-"""`Trainer(callbacks=[GradPatchCallback()])`, for `lightning.pytorch` and `pytorch_lightning`."""
+"""The adapter for `lightning.pytorch` and `pytorch_lightning`: `Trainer(callbacks=[GradPatchCallback()])`."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ _ENGINES = {"FSDP": "FSDP", "DeepSpeed": "DeepSpeed", "ModelParallel": "ModelPar
 
 
 def _callback_classes() -> list[type]:
-    """Each Trainer accepts only its own package's Callback, so ours inherits from every one that is installed."""
+    """The Callback class of each installed Lightning package. Ours inherits from all: a Trainer takes only its own."""
     classes, failure = [], None
     for package in ("lightning.pytorch", "pytorch_lightning"):
         try:
@@ -120,7 +120,10 @@ def _backward_or_join(module: Any, backward: Callable[..., None], loss: Any, *ar
 
 
 def _skip_scaler_if_empty(step: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
-    """GradScaler fails in a step without any gradient. Lightning leaves it out if the closure returns None."""
+    """Run the optimizer step, without GradScaler if there is no gradient, since it would fail.
+
+    Lightning leaves the scaler out if the closure returns None.
+    """
 
     def loss_if_any_gradient() -> Any:
         loss = closure()

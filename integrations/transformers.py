@@ -1,4 +1,4 @@
-"""`Trainer(callbacks=[GradPatchCallback()])`, for Hugging Face transformers."""
+"""The adapter for Hugging Face transformers: `Trainer(callbacks=[GradPatchCallback()])`."""
 
 import inspect
 import warnings
@@ -60,7 +60,7 @@ class GradPatchCallback(Adapter, TrainerCallback):
 
 
 def _calling_trainer() -> Any:
-    """Callbacks are given neither the wrapper nor the accelerator, but the Trainer that has both is their caller."""
+    """The Trainer on the call stack, or None. It has the wrapper and the accelerator, which callbacks are not given."""
     frame = inspect.currentframe()
     while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back

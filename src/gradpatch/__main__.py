@@ -1,3 +1,5 @@
+"""The entry point of `python -m gradpatch`."""
+
 import sys
 
 from gradpatch.cli import main

@@ -1,4 +1,4 @@
-"""The cure for autocast's weight cache on torch before 2.11.
+"""A workaround for a bug in autocast's weight cache on torch before 2.11.
 
 That cache keeps a cast that was made under `no_grad` and hands it to later uses, which then give the weight no
 gradient. No hook sees a `no_grad` block begin, so the cache is switched off while a patched module runs. The hooks are

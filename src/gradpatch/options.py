@@ -12,7 +12,7 @@ OnMissing = Literal["warn", "raise", "ignore"]
 
 @dataclass(frozen=True)
 class Options:
-    """See `gradpatch.patch` for what each one means."""
+    """The checked options of one patch. See `gradpatch.patch` for what each one means."""
 
     average: Average = "world"
     overlap: bool = True
@@ -40,7 +40,7 @@ class Options:
 
 
 def as_globs(value: object) -> tuple[str, ...]:
-    """Read `expect_missing`. A lone string is one glob, not one for each letter."""
+    """Return `expect_missing` as a tuple of globs. A lone string is one glob, not one for each letter."""
     globs = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(glob, str) for glob in globs):
         raise GradPatchError(f"expect_missing takes globs of parameter names, such as ['pooler.*'], not {value!r}.")

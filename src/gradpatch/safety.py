@@ -1,4 +1,4 @@
-"""A loss of exactly zero that lets unpatched DDP finish its buckets. Public torch API only."""
+"""A loss of exactly zero that lets unpatched DDP finish its buckets. It uses only torch's public API."""
 
 from collections.abc import Iterator, ValuesView
 from typing import Any
@@ -43,6 +43,8 @@ def sparse_weights(module: nn.Module) -> list[Tensor]:
 
 
 class _Zero(torch.autograd.Function):
+    """A zero that depends on its inputs without reading them. Only sparse weights get a gradient, an empty one."""
+
     @staticmethod
     def forward(ctx: Any, sparse: dict[int, Tensor], *tensors: Tensor) -> Tensor:
         ctx.sparse, ctx.count = sparse, len(tensors)

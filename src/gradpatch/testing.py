@@ -1,4 +1,4 @@
-"""For your own tests: fail when a parameter does not learn."""
+"""An assertion for your own tests, which fails when a parameter gets no gradient."""
 
 import warnings
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""The autograd engine. No public API says which backward is running or where it will go."""
+"""The internals of the autograd engine. No public API says which backward is running or where it will go."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,10 @@ current_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", la
 
 
 def current_node() -> Any:
-    """In a final callback: the node whose inner backward has ended, or None after the outermost one."""
+    """The running autograd node.
+
+    In a final callback, that is the node whose inner backward has ended, or None after the outermost backward.
+    """
     return torch._C._current_autograd_node()
 
 
@@ -30,7 +33,10 @@ def will_execute(nodes: Sequence[Any]) -> list[bool]:
 
 
 def accumulates_everywhere() -> bool:
-    """False under `torch.autograd.grad` and `backward(inputs=...)`."""
+    """Whether the running backward fills the `.grad` of every leaf that it reaches.
+
+    It does not under `torch.autograd.grad` and `backward(inputs=...)`.
+    """
     return bool(torch.autograd._is_checkpoint_valid())
 
 

@@ -1,4 +1,4 @@
-"""Process groups and their backends."""
+"""The internals of process groups and their backends."""
 
 import contextlib
 import datetime

@@ -13,7 +13,7 @@ from gradpatch._torch.dynamo import never_compiled
 
 
 class ReducerClient(Protocol):
-    """What takes over the duties of DDP's reducer."""
+    """The object that takes over the duties of DDP's reducer."""
 
     def arm(self) -> None: ...
     def shadow_peers(self) -> None: ...
@@ -31,6 +31,8 @@ def _stand_in_classes() -> tuple[type, type]:
     """
 
     class StandInReducer(dist.Reducer):
+        """A reducer that reduces nothing, and passes DDP's calls on to its client."""
+
         client: ReducerClient
 
         @never_compiled
@@ -56,6 +58,8 @@ def _stand_in_classes() -> tuple[type, type]:
         prepare_for_forward = _push_all_rebuilt_params = _set_static_graph = _delay_all_reduce = _idle
 
     class StandInLogger(dist.Logger):
+        """A logger that keeps the former logger's data, and tells its client of each comm hook."""
+
         client: ReducerClient
         earlier: Any
 
@@ -165,6 +169,6 @@ def broadcast_buffers_early(wrapper: Any) -> None:
 
 
 def run_empty_forward(wrapper: Any) -> None:
-    """The collectives and bookkeeping of DDP's forward, without the module."""
+    """Run the collectives and bookkeeping of DDP's forward, without the module."""
     wrapper._pre_forward(None)
     wrapper._post_forward(None)

@@ -1,4 +1,4 @@
-"""The compiler: keeping it out of gradpatch's hooks, and noticing what it has compiled."""
+"""The internals of the compiler, for keeping it out of gradpatch's hooks and noticing what it has compiled."""
 
 import sys
 from collections.abc import Callable
@@ -14,19 +14,25 @@ COMPILED_ATTRIBUTE = "_orig_mod"  # Where torch.compile keeps the module that it
 
 
 def never_compiled(function: Function) -> Function:
-    """Like `torch.compiler.disable`, but it leaves the slow import of dynamo until the first call."""
+    """Wrap `function` so that neither it nor what it calls is compiled.
+
+    Unlike `torch.compiler.disable`, this leaves the slow import of dynamo until the first call.
+    """
     return cast(Function, torch._disable_dynamo(function))
 
 
 def skip_when_compiling(function: Callable[..., Any]) -> None:
-    """Cheaper than `never_compiled`, as it adds no wrapper, but it does not cover what `function` calls."""
+    """Mark `function` so that dynamo skips it.
+
+    This is cheaper than `never_compiled`, as it adds no wrapper, but it does not cover what `function` calls.
+    """
     from torch._dynamo.decorators import skip
 
     skip(function)
 
 
 def compiler_is_loaded() -> bool:
-    """Nothing can have been compiled before that, and asking the compiler itself would import it."""
+    """Whether dynamo has been imported. Until then nothing can have been compiled, and asking it would import it."""
     return "torch._dynamo" in sys.modules
 
 

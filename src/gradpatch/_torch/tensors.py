@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """One call, and on CUDA one kernel, for many copies."""
+    """Copy each source into its target, in one call and, on CUDA, one kernel."""
     if targets:
         torch._foreach_copy_(targets, sources)
 

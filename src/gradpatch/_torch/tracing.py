@@ -1,4 +1,4 @@
-"""What the tracer needs in order to find the cause of a missing gradient."""
+"""The private torch API that the tracer needs in order to find the cause of a missing gradient."""
 
 import inspect
 import traceback
@@ -45,12 +45,15 @@ def running_module_calls() -> list[FrameType]:
 
 
 def keywords_of_module_call() -> dict[str, Any]:
-    """For a global forward pre-hook, which is given only the positional arguments."""
+    """The keyword arguments of the innermost module call. A global forward pre-hook gets only the positional ones."""
     return dict(running_module_calls()[0].f_locals["kwargs"])
 
 
 def in_function_forward() -> bool:
-    """`autograd.Function` switches forward-mode gradients off as well, which tells it from `no_grad`."""
+    """Whether the forward of an `autograd.Function` is running.
+
+    Unlike `no_grad`, a Function switches forward-mode gradients off as well.
+    """
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 

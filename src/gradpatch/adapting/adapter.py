@@ -14,7 +14,7 @@ from gradpatch.options import Average, OnMissing, Options, as_globs
 
 
 class Adapter:
-    """What the callbacks and the plugin have in common. Like them, it uses only calls that a user could make."""
+    """The base class of the callbacks and the plugin. Like them, it uses only calls that a user could make."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Adapter:
         return self._coverage.report()
 
     def __getstate__(self) -> dict[str, Any]:
-        """The options alone, so that a copy, such as a spawned process gets, starts afresh."""
+        """The state without the coverage and the cleanups, so that a copy, as in a spawned process, starts afresh."""
         return {**vars(self), "_coverage": None, "_undo": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

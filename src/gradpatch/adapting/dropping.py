@@ -55,7 +55,7 @@ class AcceleratorBackward:
             gradpatch.drop_batch(wrapped)
 
     def _prepare_scaler(self) -> None:
-        """GradScaler fails if it has never scaled anything, and in a step without any gradient."""
+        """Guard GradScaler, which fails if it has never scaled anything, and in a step without any gradient."""
         self._accelerator.scaler.scale(torch.zeros((), device=self._accelerator.device))
         for optimizer in self._accelerator._optimizers:
             if id(optimizer) not in self._guarded_optimizers:
@@ -73,7 +73,10 @@ class AcceleratorBackward:
 
 
 def _may_reach_parameters(loss: Tensor) -> bool:
-    """False for a stand-in such as `torch.zeros((), requires_grad=True) / 2`. A real loss ends the walk early."""
+    """Whether the graph of `loss` may lead to a parameter.
+
+    That of a stand-in such as `torch.zeros((), requires_grad=True) / 2` does not. A real loss ends the walk early.
+    """
     seen = set()
     nodes: deque[Any] = deque([get_gradient_edge(loss).node])
     while nodes:

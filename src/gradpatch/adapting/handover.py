@@ -10,7 +10,10 @@ from gradpatch import Report
 
 
 class Handover:
-    """Goes through a file, since Lightning's result queue blocks for good on more than a pipe holds."""
+    """Carries a report from a spawned rank to its parent.
+
+    It uses a file, since Lightning's result queue blocks for good on more than a pipe holds.
+    """
 
     def __init__(self) -> None:
         self._home = os.getpid()

@@ -6,6 +6,8 @@ from gradpatch import RunCoverage
 
 
 class LoggedCoverage(RunCoverage):
+    """A `RunCoverage` that also gives figures for a logger and prints a summary."""
+
     def metrics(self) -> dict[str, float]:
         """The figures for a framework's logger. They are the same on all ranks."""
         if not (report := self.report()).syncs:

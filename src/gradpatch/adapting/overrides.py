@@ -8,7 +8,7 @@ from typing import Any
 
 
 def override(owner: object, name: str, around: Callable[..., Any], undo: ExitStack) -> None:
-    """Until `undo` is closed, `owner.name(...)` calls `around(the_former_method, ...)`. The class stays as it is."""
+    """Make `owner.name(...)` call `around(the_former_method, ...)` until `undo` is closed. The class stays as it is."""
     former, was_own = getattr(owner, name), name in vars(owner)
 
     @functools.wraps(getattr(former, "__func__", former))

@@ -16,6 +16,8 @@ UNKNOWN = "unknown"
 
 
 class Advice(NamedTuple):
+    """What a cause means, and how to fix it."""
+
     meaning: str
     cure: str
 
@@ -77,7 +79,7 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause. `detail` and `site` read as a phrase: ".detach()" at "model.py:12"."""
+    """The cause of one missing gradient. `detail` and `site` read as a phrase: ".detach()" at "model.py:12"."""
 
     cause: str
     detail: str = ""

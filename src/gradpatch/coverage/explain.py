@@ -108,7 +108,7 @@ def _record(name: str, parameter: Tensor, given: bool, finding: Finding, expecte
 
 
 def _users_module(model: nn.Module) -> nn.Module:
-    """The module inside DDP, `torch.compile` and Fabric, in any order."""
+    """The module inside DDP, DataParallel, `torch.compile`, `checkpoint_wrapper` and Fabric, in any order."""
     if not isinstance(model, nn.Module):
         raise GradPatchError(
             f"explain takes the model, a torch.nn.Module, not {type(model).__name__}. "

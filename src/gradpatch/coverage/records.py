@@ -1,4 +1,4 @@
-"""What a report knows, and the arithmetic on it."""
+"""The records that a report holds, and the arithmetic on them."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from gradpatch.coverage.causes import Finding
 
 @dataclass(frozen=True)
 class ParameterRecord:
-    """Counts of synchronisations. One in which the parameter was frozen is in none of them."""
+    """One parameter's counts of synchronisations. A synchronisation in which it was frozen is not counted."""
 
     name: str
     elements: int
@@ -40,7 +40,7 @@ class ParameterRecord:
 
 @dataclass(frozen=True)
 class ModelRecord:
-    """One model's run, or, with `explained`, the one step that `explain` watched."""
+    """The record of one model's run, or, with `explained`, of the one step that `explain` watched."""
 
     parameters: tuple[ParameterRecord, ...]
     syncs: int
@@ -64,6 +64,8 @@ class ModelRecord:
 
 
 class Share(NamedTuple):
+    """A count out of a total, which prints as a percentage."""
+
     part: int
     whole: int
 

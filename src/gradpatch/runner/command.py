@@ -77,7 +77,10 @@ def prepare(arguments: argparse.Namespace) -> Callable[[], None]:
 
 
 def _writable(file: str, script: str) -> str:
-    """Fail before training and not after it. The path is made absolute, since the script may change directory."""
+    """Return the report's path, once it is known to be writable, so that a bad one fails before training.
+
+    The path is made absolute, since the script may change directory.
+    """
     path = Path(file).absolute()
     if os.path.isdir(path):
         raise GradPatchError(f"--report {file!r} is a directory. Name a file.")

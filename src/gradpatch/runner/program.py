@@ -1,6 +1,7 @@
 """Run a script or a module as Python itself would.
 
-`runpy` puts the former `__main__` back when the code ends, which breaks pickling in threads and exit handlers.
+This avoids `runpy`, which puts the former `__main__` back when the code ends, and so breaks pickling in threads and
+exit handlers.
 """
 
 import builtins
@@ -18,7 +19,10 @@ from gradpatch.errors import GradPatchError
 
 
 def script(argv: list[str]) -> Callable[[], None]:
-    """`python SCRIPT ARGS`, where the script may also be a directory or a zip file with a `__main__.py`."""
+    """Return a function that runs as `python SCRIPT ARGS` does.
+
+    The script may also be a directory or a zip file with a `__main__.py`.
+    """
     path = os.path.join(os.getcwd(), argv[0])
     if not os.access(path, os.R_OK):
         raise GradPatchError(f"Cannot open the script {argv[0]!r}. Check the path, or put -m before a module's name.")
@@ -33,7 +37,7 @@ def script(argv: list[str]) -> Callable[[], None]:
 
 
 def module(argv: list[str]) -> Callable[[], None]:
-    """`python -m MODULE ARGS`."""
+    """Return a function that runs as `python -m MODULE ARGS` does."""
     _start_path_with(os.getcwd())
     sys.argv = ["-m", *argv[1:]]
     spec = _find(argv[0])
@@ -56,7 +60,10 @@ def _find(name: str) -> ModuleSpec:
 
 
 def _start_path_with(folder: str, always: bool = False) -> None:
-    """Python has put the place of our own command first, unless -P or -I forbade that."""
+    """Put `folder` first on `sys.path`, where Python has put the place of our own command.
+
+    Under -P or -I, Python has put nothing there, and `folder` is added only with `always`.
+    """
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = folder
     elif always:

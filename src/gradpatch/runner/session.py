@@ -22,6 +22,8 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 
 
 class Session:
+    """Patches every DDP model that this process builds, and saves their report when it ends."""
+
     def __init__(self, options: Options, report_file: str | None) -> None:
         self._report_file = report_file
         self._file_at_start = self._file_identity()
@@ -31,7 +33,10 @@ class Session:
         self.stop = registry.patch_every_wrapper(options, self._patched)
 
     def end(self, succeeded: bool) -> None:
-        """Call it in the process of the command itself, when the script has ended."""
+        """Save the report, or say that no model was patched.
+
+        Call it in the process of the command itself, when the script has ended.
+        """
         if self._coverage:
             if not self._save(with_other_ranks=succeeded) and succeeded:
                 raise SystemExit(1)
@@ -50,7 +55,10 @@ class Session:
             Finalize(None, self._save, exitpriority=0)  # Unlike atexit, it also runs in multiprocessing's forks.
 
     def _save(self, with_other_ranks: bool = False) -> bool:
-        """It makes no collective: by now the process group may be gone, and so may other ranks."""
+        """Write the report on rank 0, or publish another rank's counts. Return False if a write failed.
+
+        It makes no collective: by now the process group may be gone, and so may other ranks.
+        """
         if self._report_file is None or self._unsaved_in != os.getpid():
             return True
         self._unsaved_in = None

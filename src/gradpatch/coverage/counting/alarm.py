@@ -1,4 +1,4 @@
-"""What the alarm says."""
+"""The message of the alarm for parameters that get no gradient."""
 
 from collections.abc import Collection, Sequence
 

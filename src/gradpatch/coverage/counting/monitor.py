@@ -19,7 +19,10 @@ from gradpatch.step.engine import SyncResult
 
 
 class Monitor:
-    """Subscribes to an engine's results. It never communicates, and keeps neither module nor parameters alive."""
+    """Counts an engine's results and sounds the alarm.
+
+    It never communicates, and keeps neither module nor parameters alive.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""`gradpatch report FILE`."""
+"""The command `gradpatch report FILE`, which prints a saved report."""
 
 import argparse
 import math

@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 
 
 def write_atomically(path: PathLike, text: str) -> None:
-    """A reader, or a crash, finds the old file or the new one and never a part."""
+    """Write `text` to `path`, so that a reader, or a crash, finds the old file or the new one and never a part."""
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             # A rename would replace a pipe or /dev/stdout, not write to it.

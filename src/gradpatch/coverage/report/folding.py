@@ -25,6 +25,8 @@ _Pattern = tuple[_Level, ...]
 
 @dataclass(frozen=True)
 class Row:
+    """Parameters that share a line of a report, and the name that stands for them all."""
+
     name: str
     parameters: list[ParameterRecord]
 

@@ -1,4 +1,4 @@
-"""The HTML form: one page with no script and no outside resource."""
+"""The report as HTML: one page with no script and no outside resource."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -18,6 +18,8 @@ _LEGEND |= {"always": "always", "frozen": "frozen"}
 
 
 class _Cell(NamedTuple):
+    """One cell of a heat map, with the label of its column."""
+
     label: str
     share: Share
 
@@ -93,7 +95,10 @@ def _heat_map(rows: Sequence[Row], cells: Sequence[Sequence[_Cell]], axis: str) 
 
 
 def _map_rows(model: ModelRecord) -> list[Row]:
-    """Parameters with one history share a row. If that leaves too many, whole modules do, as deep as fits."""
+    """The rows of the heat maps.
+
+    Parameters with one history share a row. If that leaves too many, whole modules do, as deep as fits.
+    """
     trainable = [parameter for parameter in model.parameters if not parameter.frozen]
     rows = fold(trainable, lambda p: (p.this_rank, p.by_rank, p.any_rank_by_bin, p.trainable_by_bin))
     if len(rows) <= _MOST_ROWS:

@@ -15,7 +15,7 @@ _KINDS = {int: "a whole number, 0 or more", bool: "true or false", str: "text", 
 
 
 class _Damaged(Exception):
-    """Carries the part of the sentence that says which field is wrong."""
+    """The error for a wrong field in a saved report. It carries the part of the sentence that says which one."""
 
 
 def encode(models: Sequence[ModelRecord]) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def _encode_parameter(parameter: ParameterRecord, model: int) -> dict[str, Any]:
 
 
 def decode(data: Any, source: str) -> list[ModelRecord]:
-    """`source` names the data in errors."""
+    """Check the JSON values of a report, and return its models. `source` names the data in errors."""
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise GradPatchError(
             f'{source} is not a gradpatch report: it lacks "format": "{FORMAT}". Pass a file from Report.save.'
@@ -175,7 +175,10 @@ def _counts(entry: dict[str, Any], key: str, owner: str) -> tuple[int, ...]:
 
 
 def _as_count(value: Any) -> Any:
-    """Return `None` for what is no count. JSON has one kind of number, and some tools write 3 as 3.0."""
+    """Return `value` as an int, or `None` if it is no count.
+
+    JSON has one kind of number, and some tools write 3 as 3.0.
+    """
     return int(value) if type(value) in (int, float) and 0 <= value < 2**63 and value == int(value) else None
 
 

@@ -1,4 +1,4 @@
-"""The text form. Rows are never wrapped or cut, so that a name or a file:line can be searched for and clicked."""
+"""The report as text. Rows are never wrapped or cut, so that a name or a file:line can be searched for and clicked."""
 
 import html
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ def render(models: Sequence[ModelRecord]) -> "Text":
 
 
 def as_html(text: "Text") -> str:
-    """A fragment for notebooks, which leaves the page's own colours and styles alone."""
+    """An HTML fragment for notebooks, which leaves the page's own colours and styles alone."""
     return f'<pre style="white-space:pre;overflow-x:auto;line-height:1.35">{html.escape(text.plain)}</pre>'
 
 

@@ -1,4 +1,4 @@
-"""Where values went in one step, across the cuts at which autograd loses sight of them. Holds no tensor."""
+"""A graph of where values went in one step, across the cuts at which autograd loses them. It holds no tensor."""
 
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
@@ -12,13 +12,15 @@ Edge = tuple[int, Finding | None]
 
 
 class Fate(IntEnum):
+    """Where a value ended up."""
+
     DROPPED = 0
     OUT_OF_SIGHT = 1  # Made a Python number, or returned to code that is not traced. It may yet be in the loss.
     IN_LOSS = 2
 
 
 class _Weight(IntEnum):
-    """Of all the paths that leave a parameter, the weightiest explains it."""
+    """How well a path explains a missing gradient. Of all the paths that leave a parameter, the weightiest wins."""
 
     IDLE_READ = 0
     READ_OUT_OF_SIGHT = 1
@@ -42,6 +44,8 @@ _SUSPICION = (
 
 
 class _Verdict(NamedTuple):
+    """The finding for one path, with what ranks it against other paths."""
+
     weight: _Weight
     tie_break: int
     finding: Finding
@@ -54,7 +58,10 @@ _RETURNED = _Verdict(
 
 
 class Flow:
-    """Values are numbered in the order they were made. The first ones are the parameters."""
+    """The values of one step, and the edges between them.
+
+    Values are numbered in the order they were made. The first ones are the parameters.
+    """
 
     def __init__(self, parameters: int) -> None:
         self._parameters = parameters
@@ -97,7 +104,10 @@ class Flow:
         return {parameter: verdict.finding for parameter, verdict in verdicts.items()}
 
     def _is_bare_alias(self, value: int) -> bool:
-        """`state_dict()` and `weight.data.clamp_()` detach a parameter and compute nothing from it."""
+        """Whether this value only detaches parameters, with nothing computed from them.
+
+        `state_dict()` and `weight.data.clamp_()` make such values.
+        """
         edges = self._edges[value]
         return all(source < self._parameters and cut and cut.cause == causes.DETACHED for source, cut in edges)
 

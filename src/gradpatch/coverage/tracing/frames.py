@@ -34,6 +34,8 @@ _UNLISTED_FUNCTION = FunctionCall(is_checkpoint=False, has_input_with_grad=True,
 
 
 class Place(NamedTuple):
+    """Where a call into torch comes from: its line, and what it runs inside."""
+
     site: Site | None
     in_gradpatch: bool
     collective: str | None
@@ -41,25 +43,34 @@ class Place(NamedTuple):
 
     @property
     def in_custom_function(self) -> bool:
-        """Such a Function brings its own backward, so what its forward does cuts nothing."""
+        """Whether the innermost running Function is other than a checkpoint.
+
+        Such a Function brings its own backward, so what its forward does cuts nothing.
+        """
         return bool(self.calls) and not self.calls[0].is_checkpoint
 
 
 class _Switch(NamedTuple):
+    """One change of grad mode, with the id of the context manager that made it."""
+
     owner: int
     enabled: bool
     site: Site | None
 
 
 def is_checkpoint(function: type) -> bool:
-    """DeepSpeed, Megatron and FairScale have reentrant checkpoints of their own, all named so."""
+    """Whether this Function is a reentrant checkpoint, judged by its name.
+
+    DeepSpeed, Megatron and FairScale have checkpoints of their own, all with that word in the name.
+    """
     return "checkpoint" in function.__name__.lower()
 
 
 class StackReader:
-    """`on_forward` hears of each module whose `forward` is called directly, which no hook sees.
+    """Reads the Python stack at each call into torch, and follows the grad mode that the user chose.
 
-    `on_function` hears of the tensors given to each custom Function, whose kernel may be out of sight.
+    `on_forward` hears of each module whose `forward` is called directly, which no hook sees. `on_function` hears of the
+    tensors given to each custom Function, whose kernel may be out of sight.
     """
 
     def __init__(
@@ -80,7 +91,7 @@ class StackReader:
 
     @property
     def user_disabled_grad(self) -> bool:
-        """Inside a Function, `torch.is_grad_enabled()` is false either way."""
+        """Whether the user has switched grad mode off. Inside a Function, torch says that it is off either way."""
         return not self._switches[-1].enabled
 
     @property
@@ -145,7 +156,10 @@ def only_inspects(name: str, site: Site | None) -> bool:
 
 
 def _functions_by_forward(base: type) -> dict[CodeType, type]:
-    """`apply` leaves no frame on newer torches, so a Function is known by the code of its forward."""
+    """Map the code of each forward to its Function, for all subclasses of `base`.
+
+    A Function is known by that code, since `apply` leaves no frame on newer torches.
+    """
     functions: dict[CodeType, type] = {}
     function: type
     for function in base.__subclasses__():
@@ -166,7 +180,7 @@ def _caller() -> FrameType | None:
 
 
 def _first_outside_libraries(frame: FrameType | None) -> tuple[FrameType | None, str | None]:
-    """Also return the name of the collective that lies in between, if one does."""
+    """The first frame outside the libraries, and the name of the collective that lies in between, if one does."""
     collective, in_module = None, False
     while frame is not None:
         name = _module_name(frame)

@@ -16,13 +16,18 @@ from gradpatch.coverage.tracing.frames import is_checkpoint
 
 @dataclass
 class _Memory:
-    """Views and detached copies share memory, so a write through one changes them all."""
+    """The values that made a storage and last wrote to it.
+
+    Views and detached copies share memory, so a write through one changes them all.
+    """
 
     origin: int | None
     last_write: int = -1
 
 
 class Lineage:
+    """Maps each tensor to its value in the flow."""
+
     def __init__(self, flow: Flow, parameters: Sequence[Tensor]) -> None:
         self._flow = flow
         self._parameters = list(parameters)  # Held, so that their ids stay theirs.
@@ -43,7 +48,7 @@ class Lineage:
         return memory is not None and memory.origin is not None and memory.origin < len(self._parameters)
 
     def value_of(self, tensor: Tensor, site: Site | None) -> int | None:
-        """`None` means that no parameter is known to have gone into it."""
+        """The number of this tensor's value in the flow, or `None` if no parameter is known to have gone into it."""
         if self.is_parameter(tensor):
             self.saw_a_parameter = True
             return self._parameter_numbers[id(tensor)]

@@ -12,7 +12,10 @@ from torch.utils.hooks import RemovableHandle
 def hook_all_modules(
     starts: Callable[[nn.Module, Any], None], ends: Callable[[nn.Module, Any], None]
 ) -> list[RemovableHandle]:
-    """`starts` gets each module and its arguments, `ends` each module and its output, also after an exception."""
+    """Register global forward hooks, and return their handles.
+
+    `starts` gets each module and its arguments, `ends` each module and its output, also after an exception.
+    """
 
     def before(module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling():

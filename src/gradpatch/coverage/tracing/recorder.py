@@ -17,7 +17,7 @@ WHOLE_MODULE = "whole module"
 
 
 class _Input(NamedTuple):
-    """Taken before the call, which may change the tensor."""
+    """An argument's tensor, value and `requires_grad`. They are taken before the call, which may change the tensor."""
 
     tensor: Tensor
     value: int
@@ -25,6 +25,8 @@ class _Input(NamedTuple):
 
 
 class Call(NamedTuple):
+    """One call into torch, as noted before it runs."""
+
     name: str
     place: Place
     inputs: list[_Input]
@@ -32,6 +34,8 @@ class Call(NamedTuple):
 
 
 class Recorder:
+    """Adds each call into torch to the flow, with what cuts its edges."""
+
     def __init__(self, flow: Flow, lineage: Lineage, stack: StackReader) -> None:
         self._flow, self._lineage, self._stack = flow, lineage, stack
 
@@ -123,7 +127,10 @@ class Recorder:
         return _non_differentiable(call, output)
 
     def _cut_inside_function(self, call: Call, source: _Input, output: Tensor) -> Finding | None:
-        """Nothing requires grad in here, so judge a checkpoint's operations as its second run will see them."""
+        """What cuts this edge inside a Function's forward, if anything does.
+
+        Nothing requires grad in there, so a checkpoint's operations are judged as its second run will see them.
+        """
         if not call.place.in_custom_function:
             if call.name in operations.ALWAYS_DETACH:
                 return Finding(causes.DETACHED, operations.ALWAYS_DETACH[call.name], call.place.site)
@@ -160,7 +167,7 @@ class Recorder:
         return Finding(causes.FROZEN) if frozen else None
 
     def _already_cut(self, source: _Input) -> Finding:
-        """This counts only if no cut was seen before it."""
+        """The finding for an input that does not require grad. It counts only if no cut was seen before it."""
         return self._frozen(source) or Finding(causes.UNKNOWN)
 
 

@@ -30,7 +30,7 @@ _FREE_TRACES, _SYNCS_PER_FURTHER_TRACE = 10, 100
 
 
 class StepTracer:
-    """Decides whether a step may be traced."""
+    """Starts and stops the trace of a step, and decides whether a step may be traced."""
 
     def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
         self.saw_compiled_code = False
@@ -76,7 +76,10 @@ class StepTracer:
 
 
 class _Step:
-    """Holds nothing of the model until a forward begins, since training may end first."""
+    """The hooks and the trace of one step.
+
+    It holds nothing of the model until a forward begins, since training may end first.
+    """
 
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
         self.met_compiled_code = False
@@ -138,7 +141,10 @@ class _Step:
             self._give_way_to_compiler()
 
     def _give_way_to_compiler(self) -> None:
-        """Compiled code would warn of the forward hooks, and be compiled again once they have gone."""
+        """Note that the compiler is in use, and remove the forward hooks unless a forward is being traced.
+
+        Compiled code would warn of them, and be compiled again once they have gone.
+        """
         self.met_compiled_code = True
         if self._thread is None:  # Torch is looping over the other hooks, so those have to stay.
             for handle in self._forward_hooks:

@@ -29,7 +29,10 @@ _REQUIRES_GRAD = inspect.getattr_static(Tensor, "requires_grad").__get__
 
 
 class Trace(TorchFunctionMode):
-    """Sees each call into torch between `resume` and `pause`. Its owner passes on the global module hooks."""
+    """A mode that sees each call into torch between `resume` and `pause`.
+
+    Its owner passes on the calls of the global module hooks.
+    """
 
     def __init__(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
         super().__init__()
@@ -83,7 +86,10 @@ class Trace(TorchFunctionMode):
             self.__enter__()
 
     def returned(self, output: Any) -> list[tuple[Tensor, int]]:
-        """While paused: note a result that leaves the trace. Returns its tensors, each with its value in the flow."""
+        """Note a result that leaves the trace, and return its tensors, each with its value in the flow.
+
+        Call it while the trace is paused.
+        """
         with self._never_failing():
             tensors = [leaf for leaf in leaves_in(output) if isinstance(leaf, Tensor)]
             return [(tensor, self._recorder.hand_over([tensor], Fate.OUT_OF_SIGHT)) for tensor in tensors]
@@ -144,7 +150,10 @@ class Trace(TorchFunctionMode):
 
     @contextmanager
     def _never_failing(self) -> Iterator[None]:
-        """A tensor subclass may refuse any question. That must cost the explanation, and not the step."""
+        """Catch any error of the tracing, and give up the explanation instead of the step.
+
+        A tensor subclass may refuse any question.
+        """
         try:
             yield
         except Exception as error:

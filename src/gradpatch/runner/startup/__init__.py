@@ -1,1 +1,1 @@
-"""`gradpatch run` puts this directory on its children's PYTHONPATH, so it must hold nothing but sitecustomize."""
+"""The directory that `gradpatch run` puts on its children's PYTHONPATH. It must hold no module but sitecustomize."""

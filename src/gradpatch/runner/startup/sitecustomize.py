@@ -13,7 +13,10 @@ from typing import Any
 
 
 class _StartAfterImport:
-    """Waits for the outermost import of torch or gradpatch to end, since either is of no use half loaded."""
+    """An import hook that starts patching once the outermost import of torch or gradpatch has ended.
+
+    It waits because either is of no use half loaded.
+    """
 
     def __init__(self) -> None:
         self._searching = False
