@@ -1,1 +1,1 @@
-"""Every use of private torch API, by subject, each with its reason."""
+"""Every use of private torch API, by subject."""
