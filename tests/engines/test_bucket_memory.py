@@ -1,5 +1,6 @@
 """What the user may do with a gradient's memory, whether it is autograd's or a bucket has lent it."""
 
+import gc
 import io
 import multiprocessing
 
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import gradpatch
+from gradpatch.engines.ddp.memory import BucketMemory
 from support.pool import on_reused_ranks
 from support.ranks import on_ranks
 from support.reference import AVERAGES, WIDTH, Layers, gradients_of, loss_of, mean_gradients
@@ -163,3 +165,18 @@ def test_the_freed_gradients_of_another_model_are_never_read(average, size):
                 model.module.get_parameter(name).grad.mul_(0.5).untyped_storage().resize_(0)
 
     on_reused_ranks(work)
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_the_buckets_take_the_gradients_memory_only_once(overlap):
+    """Resident size would not show this, since memory that is never written is free on a CPU."""
+
+    def work(rank):
+        model, sizes = patched_heads(LARGE, overlap=overlap), []
+        for _ in range(3):
+            model.zero_grad()
+            loss_of(model, "ta", rank).backward()
+            sizes.append(sum(thing.flat.numel() for thing in gc.get_objects() if type(thing) is BucketMemory))
+        return max(sizes)
+
+    assert on_reused_ranks(work) == [(WIDTH + 1) * (WIDTH + LARGE)] * 2

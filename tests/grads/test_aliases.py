@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -154,3 +155,18 @@ def test_a_gradient_outside_the_model_is_left_alone(size):
             assert (set(outside.grad.tolist()), set(history[-1].tolist())) == ({4 * (rank + 1) ** 2}, {10})
 
     on_reused_ranks(work)
+
+
+def test_a_gradient_of_a_model_on_other_ranks_is_left_alone():
+    def work(rank):
+        alone, _ = dist.new_subgroups(1)
+        modules = [Layers("", shift=nn.Parameter(torch.ones(2))) for _ in range(2)]
+        first, second = (DistributedDataParallel(m, process_group=g) for m, g in zip(modules, [None, alone]))
+        gradpatch.patch(nn.ModuleList([first, second]))
+        x = torch.ones(1, 2)
+        for model in (first, second):
+            x = model(lambda m, x: x + m.shift.view(1, 2), x)
+        (x * (rank + 1)).sum().backward()
+        return [module.shift.grad[0].item() for module in modules]
+
+    assert on_reused_ranks(work) == [[1.5, 1], [1.5, 2]]

@@ -65,3 +65,16 @@ def test_a_gradient_of_zeros_that_a_kernel_creates_counts():
         turn.backward(turn.loss("t"))
 
     Training(with_a_scale(), step, steps=3).check("contributors")
+
+
+def test_a_gradient_that_is_kept_across_a_step_is_no_kernels():
+    def work(rank):
+        module = Layers("", scale=nn.Parameter(torch.ones(1)))
+        model = gradpatch.patch(DistributedDataParallel(module), average="contributors")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for cut in (torch.clone, Swallow.apply if rank else torch.clone):
+            model(lambda m, cut=cut: cut(m.scale)).sum().backward()
+            optimizer.step()
+        return module.scale.grad.item()
+
+    assert on_reused_ranks(work) == [2, 2]

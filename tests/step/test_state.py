@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradpatch.step.state import Forward, Lifecycle, Part, Phase, StepState, in_peers_backward, skipped_forward
+from gradpatch.step.state import Forward, Lifecycle, Phase, Role, StepState, in_peers_backward, skipped_forward
 
 TASK = 7
 
@@ -24,15 +24,15 @@ def evaluation(state):
 
 
 def synchronised(state):
-    state.sync_ended(Part.FULL)
+    state.sync_ended(Role.FULL)
 
 
 def passed_by(state):
-    state.sync_ended(Part.NONE)
+    state.sync_ended(Role.NONE)
 
 
 def flushed(state):
-    state.sync_ended(Part.FLUSHED)
+    state.sync_ended(Role.FLUSHED)
 
 
 def stepped(state):

@@ -27,8 +27,8 @@ class Arrivals:
     With `hold_nodes` it hooks the AccumulateGrad nodes, which is cheapest. But a cast renews a node, and a node that
     is held keeps its stream, which breaks the capture of a CUDA graph. So it otherwise hooks the tensors.
 
-    `on_task` is called before the first arrival of each backward, and of each reentrant checkpoint in it.
-    Without it, only torch's public API is used.
+    `on_task` is called at the first arrival of each backward, and of each reentrant checkpoint in it: after `.grad`
+    has changed, and before the mark. Without it, only torch's public API is used.
     """
 
     def __init__(

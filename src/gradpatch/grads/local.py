@@ -68,10 +68,10 @@ class LocalGradients:
             marks[self.unseen(unmarked, in_place=not marks.any())] = USED
             marks[self.arrivals.attach(index for index in unmarked if self.parameters[index].requires_grad)] = USED
 
-    def remember_values(self, stepped: Collection[int]) -> None:
+    def remember_values(self, skip: Collection[int]) -> None:
         """Note what `.grad` holds before a backward, so that `unseen` can tell whether a kernel added to it."""
         reached = self.arrivals.log.undefined
-        self.versions.remember_values({i: g for i, g in self.unmarked().items() if i not in reached}, stepped)
+        self.versions.remember_values({i: g for i, g in self.unmarked().items() if i not in reached}, skip)
 
     def note_failed_backward(self) -> None:
         """Bring `is_partial` up to date. Call it before anything can add to `.grad` again."""

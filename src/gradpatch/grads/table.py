@@ -58,8 +58,8 @@ class ParameterTable:
     def _scan(self) -> list[tuple[str, nn.Parameter]]:
         found: dict[int, tuple[str, nn.Parameter]] = {}
         for prefix, part in () if (module := self.module()) is None else module.named_modules():
-            for name, parameter in part.named_parameters(prefix, recurse=False):
-                if name not in self._ignored:
+            for own_name, parameter in part.named_parameters(recurse=False):
+                if (name := f"{prefix}.{own_name}" if prefix else own_name) not in self._ignored:
                     found.setdefault(id(parameter), (name, parameter))
         return list(found.values())
 

@@ -26,12 +26,12 @@ class GradientVersions:
             self._checksums = {index: value for index, value in self._checksums.items() if index not in gradients}
             self._set_by_hand.difference_update(gradients)
 
-    def remember_values(self, gradients: Mapping[int, Tensor], stepped: Collection[int]) -> None:
-        """Note what these hold before a backward. Those that an optimizer has `stepped` on are about to be cleared."""
+    def remember_values(self, gradients: Mapping[int, Tensor], skip: Collection[int]) -> None:
+        """Note what these hold before a backward. Those to `skip` are not worth a checksum yet."""
         for index, gradient in gradients.items():
             if not self._is_same_tensor(index, gradient):
                 self._set_by_hand.add(index)
-            elif index in stepped or index in self._checksums or not self.is_unchanged(index, gradient):
+            elif index in skip or index in self._checksums or not self.is_unchanged(index, gradient):
                 continue
             elif is_plain(gradient) and has_memory(gradient):
                 self._checksums[index] = checksum(gradient)

@@ -87,7 +87,8 @@ _lock = threading.RLock()  # The autograd engine has a thread for each device.
 def expect_backward(engine: Engine) -> None:
     """Call before a backward may change `.grad`. Counting contributors exactly can depend on what it held."""
     if engine.divisor is Divisor.CONTRIBUTORS:
-        engine.gradients.remember_values(engine.steps.stepped_parameters())
+        # Many loops call zero_grad() after the forward, so what an optimizer has used can wait until backward.
+        engine.gradients.remember_values(skip=engine.steps.stepped_parameters() if engine.state.in_forward else ())
 
 
 def backward_reached_output(engine: Engine) -> None:

@@ -22,7 +22,7 @@ from gradpatch.step import drift, sharing
 from gradpatch.step.averaging import scales
 from gradpatch.step.engine import Engine, SyncResult
 from gradpatch.step.groups import GroupState, Overlap
-from gradpatch.step.state import Part
+from gradpatch.step.state import Role
 
 
 class GroupSync:
@@ -57,10 +57,10 @@ class GroupSync:
                 drift.require_ranks_in_step(used_map, part, slot.engine, self.group.control.size)
             if failed := max([used_map.facts[RankFact.FAILED], *(part.facts[ModelFact.PARTIAL] for _, part in slots)]):
                 self._drop(due, int(failed))
-                parts = dict.fromkeys(due, Part.FULL)
+                roles = dict.fromkeys(due, Role.FULL)
             else:
                 self._average(due, int(used_map.facts[RankFact.JOINED]))
-                parts = {e: Part.FULL if part.facts[ModelFact.WANTED] else Part.FLUSHED for e, part in due.items()}
+                roles = {e: Role.FULL if part.facts[ModelFact.WANTED] else Role.FLUSHED for e, part in due.items()}
                 for slot, part in slots:
                     if slot.overlap is Overlap.ON_TRIAL and part.used.any():
                         slot.overlap = Overlap.ON
@@ -69,7 +69,7 @@ class GroupSync:
                 self.reduction.finish()
         peers_joined = bool(used_map.facts[RankFact.JOINED]) and fact is not RankFact.JOINED
         for engine in self._engines:
-            engine.state.sync_ended(parts.get(engine, Part.NONE), peers_joined=peers_joined)
+            engine.state.sync_ended(roles.get(engine, Role.NONE), peers_joined=peers_joined)
         for engine in due:
             sharing.mark_synchronised(engine)
             engine.steps.restart(comparable=not failed)  # With no gradients, a step changes nothing.

@@ -10,7 +10,7 @@ from enum import Enum, auto
 class Phase(Enum):
     """Whether the next backward that reaches the model's parameters is synchronised."""
 
-    IDLE = auto()  # It is not.
+    IDLE = auto()  # It is not, unless it came through an output of a forward outside no_sync().
     ARMED = auto()  # It is.
     DEFERRED = auto()  # It is, but a synchronisation of other models has come and gone since the forward.
 
@@ -31,8 +31,8 @@ class Lifecycle(Enum):
     CLOSED = auto()
 
 
-class Part(Enum):
-    """The part that a model had in a synchronisation of its group."""
+class Role(Enum):
+    """The role that a model had in a synchronisation of its group."""
 
     NONE = auto()
     FLUSHED = auto()  # No rank's backward reached it, but its gradients from no_sync() were averaged.
@@ -52,6 +52,7 @@ class StepState:
 
     @property
     def armed(self) -> bool:
+        """Whether it awaits a synchronised backward, as it does when ARMED and when DEFERRED."""
         return self.phase is not Phase.IDLE
 
     @property
@@ -99,12 +100,12 @@ class StepState:
         if self.forward is Forward.FRESH:
             self.forward = Forward.PASSED
 
-    def sync_ended(self, part: Part, *, peers_joined: bool = False) -> None:
+    def sync_ended(self, role: Role, *, peers_joined: bool = False) -> None:
         self.peers_joined = peers_joined
         self.backward_ran()
-        if part is not Part.NONE:
+        if role is not Role.NONE:
             self.accumulates_locally = self.stepped = False
-        if part is Part.FULL or (part is Part.FLUSHED and not self.armed):
+        if role is Role.FULL or (role is Role.FLUSHED and not self.armed):
             self.phase, self.forward = Phase.IDLE, Forward.NONE
         elif self.armed:
             self.phase = Phase.DEFERRED

@@ -20,6 +20,7 @@ _MOST_BUFFERS_LOST = 2
 class Bucket:
     """A buffer with a slot for each of some parameters, the large ones first. The slots have their strides."""
 
+    # These exist from the first `claim_buffer` on, so a bucket that is never sent takes no memory.
     memory: BucketMemory
     buffer: Tensor
 
@@ -35,8 +36,9 @@ class Bucket:
         self._large_slots, self._large_elements = len(large), sum(layouts[index].numel for index in large)
         self._size = self._large_elements + sum(layouts[index].numel for index in small)
         self._buffers_lost = 0
-        suits = spare is not None and spare.memory.suits(self._size, self._layouts[0]) and not spare.memory.is_lent
-        self._use(spare.memory if spare and suits else BucketMemory(self._size, self._layouts[0]))
+        self.slots: list[Tensor] = []
+        if spare and spare.slots and spare.memory.suits(self._size, self._layouts[0]) and not spare.memory.is_lent:
+            self._use(spare.memory)
 
     @property
     def lendable_slots(self) -> int:
@@ -60,9 +62,9 @@ class Bucket:
             self.buffer[self._large_elements :].mul_(scale)
 
     def claim_buffer(self) -> None:
-        """Reuse the last buffer, unless it is still some gradient's memory."""
-        if self.memory.is_lent:
-            self._buffers_lost += 1
+        """Make sure of a buffer. The last one serves again, unless it is still some gradient's memory."""
+        if not self.slots or self.memory.is_lent:
+            self._buffers_lost += bool(self.slots)
             self._use(BucketMemory(self._size, self._layouts[0]))
 
     def _use(self, memory: BucketMemory) -> None:

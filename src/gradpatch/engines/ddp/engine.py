@@ -54,6 +54,7 @@ class DDPEngine(Engine):
         super().__init__(gradients, options, group_state_of(wrapper.process_group, wrapper.device, DDPReduction))
         self.reducer = Reducer(wrapper, gradients, self.group.control)
         self.wrapper, self._on_outdated = weakref.ref(wrapper), on_outdated
+        self._module = wrapper.module  # The table holds it weakly, and the user may give the wrapper another.
         self._unread_hook_name = ""
         self._hook_asks_for_contributors = False
         self._handles: list[Any] = []
@@ -189,13 +190,16 @@ class DDPEngine(Engine):
             ddp.broadcast_buffers_early(wrapper)
 
     def _after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:
-        self.state.forward_ended(grad=torch.is_grad_enabled(), no_sync=self.in_no_sync)
-        if not torch.is_grad_enabled():
-            return
-        if self.in_no_sync:
-            self.reducer.refresh()
-            coordinator.expect_backward(self)
-            return
+        try:
+            if torch.is_grad_enabled() and self.in_no_sync:
+                self.reducer.refresh()
+                coordinator.expect_backward(self)
+            elif torch.is_grad_enabled():
+                self._hook_outputs(output)
+        finally:
+            self.state.forward_ended(grad=torch.is_grad_enabled(), no_sync=self.in_no_sync)
+
+    def _hook_outputs(self, output: object) -> None:
         reached = weakly(self._backward_reached_output)
         for tensor in leaves_in(output):
             if not isinstance(tensor, Tensor) or not tensor.requires_grad or isinstance(tensor, nn.Parameter):

@@ -1,4 +1,4 @@
-"""Which parameter travels in which bucket. A pure function of the used maps, so all ranks agree on it."""
+"""Which parameter travels in which bucket. All ranks plan alike, from the used maps and one agreed order."""
 
 from collections.abc import Hashable, Sequence
 

@@ -19,7 +19,7 @@ from gradpatch.safety import sparse_weights
 
 
 class Reducer:
-    """Takes the place of DDP's reducer. Each synchronisation uses it through a `ReducerPass`."""
+    """Does the work of DDP's reducer, with buckets of its own. Each synchronisation uses it through a `ReducerPass`."""
 
     def __init__(self, wrapper: DistributedDataParallel, gradients: LocalGradients, control: ControlGroup) -> None:
         self.gradients, self.control = gradients, control

@@ -11,7 +11,7 @@ from gradpatch.errors import GradPatchError
 from gradpatch.grads.aliases import separate
 from gradpatch.grads.local import Mask
 from gradpatch.step.engine import Engine, Scales
-from gradpatch.step.groups import GroupState
+from gradpatch.step.groups import GroupState, distributed_engines
 
 if TYPE_CHECKING:
     from gradpatch.engines.ddp.engine import DDPEngine
@@ -78,10 +78,10 @@ class DDPReduction:
                 reducer_pass.wait()
 
     def _before_writing(self) -> None:
-        """Separate aliased gradients: once, and across models, since one model's gradient may lie in another's."""
+        """Separate aliased gradients: once, and across all models, since one's gradient may lie in another's."""
         if not self._separated:
             self._separated = True
-            separate([parameter for engine in self._engines for parameter in engine.gradients.parameters], self._graph)
+            separate([p for engine in distributed_engines() for p in engine.gradients.parameters], self._graph)
 
     def _require_collective_in_one_place(self) -> None:
         """Raise if a collective of the model's own has come between different buckets on different ranks."""
