@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import gradpatch
-from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine
+from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine, takes_options
 from gradpatch.adapting.dropping import has_gradients, join_if_unreached
 from gradpatch.adapting.handover import Handover
 from gradpatch.adapting.overrides import override
@@ -33,6 +33,7 @@ def _callback_classes() -> list[type]:
 class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
     """Patches the model for the length of each `fit`, and lets `training_step` return None on any rank."""
 
+    @takes_options
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._handover = Handover()

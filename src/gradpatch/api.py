@@ -12,7 +12,7 @@ from gradpatch._torch.dynamo import never_compiled
 from gradpatch.comm.messages import Message
 from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError
-from gradpatch.options import Average, OnMissing, Options
+from gradpatch.options import Average, OnMissing, Options, SyncOn
 from gradpatch.step import coordinator
 from gradpatch.step.engine import Engine
 
@@ -42,6 +42,8 @@ def patch(
     on_missing: OnMissing = _default(Options.on_missing),
     patience: int = _default(Options.patience),
     expect_missing: Iterable[str] = _default(Options.expect_missing),
+    sync_on: SyncOn = _default(Options.sync_on),
+    compare_every: int = _default(Options.compare_every),
 ) -> Model:
     """Make DDP give the gradients that one process would compute, whichever of them are missing on whichever rank.
 
@@ -56,17 +58,15 @@ def patch(
         on_missing: what to do about a parameter that no rank gives a gradient: "warn", "raise" or "ignore".
         patience: how many synchronisations in a row it must go without one first.
         expect_missing: globs of parameter names that may go without.
+        sync_on: "forward" synchronises the backward that follows a forward of the wrapper, as DDP does. "backward"
+            synchronises every backward that reaches the model outside `no_sync()`, also past the wrapper.
+        compare_every: how many synchronisations lie between two comparisons of the replicas' weights, which warn if
+            they have drifted apart. 0 switches them off.
 
     Returns:
         The same object.
     """
-    given = {
-        "average": average,
-        "overlap": overlap,
-        "on_missing": on_missing,
-        "patience": patience,
-        "expect_missing": expect_missing,
-    }
+    given = {name: value for name, value in locals().items() if name != "model"}
     changes = {name: value for name, value in given.items() if not isinstance(value, _Default)}
     checked = Options().updated(**changes)
     registry.apply(refusals.require_supported_model(model), {name: getattr(checked, name) for name in changes})

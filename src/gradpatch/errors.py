@@ -14,7 +14,7 @@ class GradPatchWarning(UserWarning):
     """Training goes on, but something deserves a look."""
 
 
-def some_of(names: Sequence[str], most: int = 3) -> str:
+def some_of(names: Sequence[object], most: int = 3) -> str:
     """List names in a message. `repr` keeps control characters in a name out of the terminal."""
     shown = ", ".join(map(repr, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -1,46 +1,51 @@
-"""The options of `patch`, checked once."""
+"""The one definition of the options of `patch`, which the adapters and `gradpatch run` take too."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from gradpatch.errors import GradPatchError
 
 Average = Literal["world", "contributors"]
 OnMissing = Literal["warn", "raise", "ignore"]
+SyncOn = Literal["forward", "backward"]
+
+
+def _option(default: object, meaning: str) -> Any:
+    return field(default=default, metadata={"meaning": meaning})
 
 
 @dataclass(frozen=True)
 class Options:
-    """The checked options of one patch. See `gradpatch.patch` for what each one means."""
+    """The options, checked. Each one's meaning is in its field's metadata, and at more length in `gradpatch.patch`."""
 
-    average: Average = "world"
-    overlap: bool = True
-    on_missing: OnMissing = "warn"
-    patience: int = 50
-    expect_missing: tuple[str, ...] = ()
+    average: Average = _option("world", "divide a summed gradient by all ranks, or by those that gave one")
+    overlap: bool = _option(True, "whether buckets may leave while backward runs")
+    on_missing: OnMissing = _option("warn", "what to do about a parameter that no rank gives a gradient")
+    patience: int = _option(50, "how many synchronisations in a row it must go without one first")
+    expect_missing: Sequence[str] | str = _option((), "globs of parameter names that may go without")
+    sync_on: SyncOn = _option("forward", "synchronise the backward after a forward of the wrapper, or every backward")
+    compare_every: int = _option(100, "how many synchronisations lie between comparisons of the replicas; 0 for none")
 
     def __post_init__(self) -> None:
         _require_choice("average", self.average, get_args(Average))
         _require_choice("on_missing", self.on_missing, get_args(OnMissing))
+        _require_choice("sync_on", self.sync_on, get_args(SyncOn))
         if not isinstance(self.overlap, bool):
             raise GradPatchError(f"overlap must be True or False, not {self.overlap!r}.")
-        if isinstance(self.patience, bool) or not isinstance(self.patience, int) or self.patience < 1:
-            raise GradPatchError(
-                f"patience must be a whole number of synchronisations, 1 or more, not {self.patience!r}. "
-                "To switch the alarm off, pass on_missing='ignore'."
-            )
+        _require_count("patience", self.patience, 1, "To switch the alarm off, pass on_missing='ignore'.")
+        _require_count("compare_every", self.compare_every, 0, "To switch the comparison off, pass 0.")
         object.__setattr__(self, "expect_missing", as_globs(self.expect_missing))
 
     def updated(self, **changes: Any) -> "Options":
-        known = [field.name for field in fields(self)]
+        known = [option.name for option in fields(self)]
         if unknown := [name for name in changes if name not in known]:
             raise GradPatchError(f"gradpatch has no option {unknown[0]!r}. Its options are {', '.join(known)}.")
         return replace(self, **changes)
 
 
 def as_globs(value: object) -> tuple[str, ...]:
-    """Return `expect_missing` as a tuple of globs. A lone string is one glob, not one for each letter."""
+    """Read `expect_missing`. A lone string is one glob, not one for each letter."""
     globs = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(glob, str) for glob in globs):
         raise GradPatchError(f"expect_missing takes globs of parameter names, such as ['pooler.*'], not {value!r}.")
@@ -50,3 +55,10 @@ def as_globs(value: object) -> tuple[str, ...]:
 def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise GradPatchError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _require_count(name: str, value: object, least: int, hint: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise GradPatchError(
+            f"{name} must be a whole number of synchronisations, {least} or more, not {value!r}. {hint}"
+        )

@@ -27,6 +27,9 @@ from support.reference import Layers, loss_of, patched_layers
         ({"patience": 0}, "1 or more"),
         ({"patience": 2.5}, "whole number"),
         ({"expect_missing": [3]}, "globs"),
+        ({"sync_on": "step"}, "'forward' or 'backward'"),
+        ({"compare_every": -1}, "0 or more"),
+        ({"compare_every": True}, "whole number"),
     ],
 )
 def test_bad_option(options, words):

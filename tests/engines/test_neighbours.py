@@ -1,12 +1,8 @@
 """The features that people use beside DDP."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
-from torch.distributed.algorithms.join import Join
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel
@@ -16,7 +12,6 @@ import gradpatch
 from support.pool import on_reused_ranks
 from support.ranks import assert_replicas_equal, on_ranks
 from support.reference import (
-    SMALL_BUCKETS,
     WIDTH,
     Layers,
     Training,
@@ -27,113 +22,6 @@ from support.reference import (
     patched_layers,
     size_of,
 )
-
-BATCHES = [2, 6, 4]
-
-
-def routes_at(step, passes=1):
-    return [
-        ("t" + "abc"[(rank + i) % 3], 9 * step + rank)
-        for rank in range(3)
-        for i in range(passes)
-        if step < BATCHES[rank]
-    ]
-
-
-@pytest.mark.parametrize("passes", [1, 2])
-@pytest.mark.parametrize("by_initial", [True, False])
-def test_join(by_initial, passes):
-    def work(rank):
-        module = Layers("t a b c")
-        module.register_buffer("statistics", torch.zeros(2))
-        model = gradpatch.patch(DistributedDataParallel(module, **SMALL_BUCKETS))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(2):
-            with model.join(divide_by_initial_world_size=by_initial):
-                for step in range(BATCHES[rank]):
-                    if passes == 2:
-                        with model.no_sync():
-                            loss_of(model, "t" + "abc"[(rank + 1) % 3], 9 * step + rank).backward()
-                    loss_of(model, "t" + "abc"[rank], 9 * step + rank).backward()
-                    divisor = 3 if by_initial else len(routes_at(step))
-                    assert_close(gradients_of(module), mean_gradients(module, routes_at(step, passes), divisor))
-                    optimizer.step()
-                    optimizer.zero_grad()
-            assert_replicas_equal(model)
-        assert model._get_ddp_logging_data()["join_uneven_inputs"] == 1
-
-    on_reused_ranks(work, 3)
-
-
-def test_join_with_a_rank_that_has_no_data_and_one_that_drops_batches():
-    def work(rank):
-        model = DistributedDataParallel(gradpatch.patch(Layers("t a"), average="contributors"))
-        with torch.no_grad():
-            loss_of(model, "ta", 0)
-        with model.join():
-            for step in range(4 if rank else 0):
-                model.zero_grad()
-                gradpatch.backward(model, loss_of(model, "ta", step) if rank == 1 else None)
-                assert_close(gradients_of(model.module), mean_gradients(model.module, [("ta", step)]))
-
-    on_reused_ranks(work, 3)
-
-
-def test_under_join_a_skipped_step_is_not_accumulation():
-    def work(rank):
-        model, optimizer = patched_layers()
-        with model.join():
-            for step in range(2 + 3 * rank):
-                optimizer.zero_grad(set_to_none=False)
-                loss_of(model, "ta", rank).backward()
-                if step != 3:
-                    optimizer.step()
-        assert_replicas_equal(model)
-
-    on_reused_ranks(work)
-
-
-@pytest.mark.parametrize("fault", ["accumulating without no_sync", "a second one"])
-def test_what_join_cannot_match(fault):
-    def work(rank):
-        model, optimizer = patched_layers()
-        try:
-            with model.join():
-                for _ in range(1 + rank):
-                    optimizer.zero_grad()
-                    for _ in range(2):
-                        loss = loss_of(model, "ta", rank)
-                        loss.backward(retain_graph=True)
-                        if fault == "a second one":
-                            loss.backward()
-                            break
-                    optimizer.step()
-        except RuntimeError as error:
-            return str(error)
-
-    assert fault in on_ranks(work, group_timeout=2)[1]
-
-
-@pytest.mark.parametrize("uneven", [False, True])
-def test_zero_redundancy_optimizer(uneven):
-    def work(rank):
-        model, _ = patched_layers()
-        plain = copy.deepcopy(model.module)
-        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
-        with Join([model, zero], enable=uneven):
-            for step in range(BATCHES[rank] if uneven else 2):
-                zero.zero_grad()
-                loss_of(model, "t" + "abc"[rank], 9 * step + rank).backward()
-                zero.step()
-        adam = torch.optim.Adam(plain.parameters(), lr=0.01)
-        for step in range(6 if uneven else 2):
-            adam.zero_grad()
-            for names, seed in routes_at(step):
-                (loss_of(plain, names, seed) / 3).backward()
-            adam.step()
-        assert_close(model.module.state_dict(), plain.state_dict())
-
-    on_reused_ranks(work, 3)
 
 
 def test_ignored_parameters_stay_local():

@@ -1,12 +1,16 @@
-"""Random programs against the one-process reference. `--programs 10000` runs more of them."""
+"""Random programs against one process, and random hand-written loops against stock DDP. `--programs` runs more."""
 
 import functools
 
+import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, event, given, seed, settings
 
+from support.hand_loops import hand_loops
 from support.pool import RankPool
-from support.programs import make_groups, programs, to_numpy, train_and_record
+from support.programs import groups, make_groups, programs, to_numpy, train_and_record
+
+SETTINGS = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 
 
 @pytest.fixture
@@ -19,10 +23,8 @@ def pool():
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_random_programs(pool, request):
-    count = request.config.getoption("--programs")
-
     @seed(request.config.getoption("--programs-seed"))
-    @settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=request.config.getoption("--programs"), **SETTINGS)
     @given(programs)
     def gradients_are_exact_and_collectives_match(program):
         expected = [list(map(to_numpy, totals)) for totals in program.training().expected(program.average)]
@@ -30,3 +32,32 @@ def test_random_programs(pool, request):
         assert all(log == first for log in others)
 
     gradients_are_exact_and_collectives_match()
+
+
+def stock_and_patched(loop, rank):
+    return [loop.run(rank, groups[loop.ranks], patched) for patched in (False, True)]
+
+
+def agreements(runs):
+    """For each step, whether the replicas were equal after it."""
+    return [all(np.array_equal(step[0], other) for other in step) for step in zip(*(weights for weights, _, _ in runs))]
+
+
+def test_hand_written_loops(pool, request):
+    @seed(request.config.getoption("--programs-seed"))
+    @settings(max_examples=request.config.getoption("--programs"), **SETTINGS)
+    @given(hand_loops)
+    def as_stock_or_named(loop):
+        stock, patched = zip(*pool.run(functools.partial(stock_and_patched, loop), loop.ranks, seconds=30))
+        said = [message for _, _, messages in patched for message in messages]
+        if all(agreements(stock)):
+            event("stock keeps its replicas equal")
+            assert not said and all(agreements(patched))
+            for (want, want_kept, _), (got, got_kept, _) in zip(stock, patched):
+                np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-9)
+                np.testing.assert_allclose(got_kept, want_kept, rtol=1e-9, atol=1e-9)
+        elif not any(agreements(patched)[-loop.compare_every - 1 :]) or said:
+            event("the replicas drift")
+            assert said
+
+    as_stock_or_named()

@@ -8,23 +8,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradpatch
-from support.loops import Swallow
+from support.loops import KernelScale, Swallow
 from support.pool import on_reused_ranks
 from support.reference import AVERAGES, SMALL_BUCKETS, WIDTH, Layers, Training, size_of
-
-
-class KernelScale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.x, ctx.weight = x, weight
-        return x * weight
-
-    @staticmethod
-    def backward(ctx, gradient):
-        if ctx.weight.grad is None:
-            ctx.weight.grad = torch.zeros_like(ctx.weight)
-        ctx.weight.grad.numpy()[...] += (gradient * ctx.x).sum(0).detach().numpy()
-        return gradient * ctx.weight, None
 
 
 def with_a_scale():

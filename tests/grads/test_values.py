@@ -3,29 +3,50 @@
 import pytest
 import torch
 
-from gradpatch.grads.values import checksum, is_nonzero
+from gradpatch.grads.checksums import ABSENT, Checksums, weighted_sum
+from gradpatch.grads.values import is_nonzero, nonzero_norms
 
 
+def on_the_host(tensor):
+    return Checksums([tensor]).read().item()
+
+
+def as_on_a_gpu(tensor):
+    return weighted_sum(tensor.contiguous().flatten().view(torch.int16 if tensor.itemsize == 2 else torch.int32)).item()
+
+
+@pytest.mark.parametrize("checksum", [on_the_host, as_on_a_gpu])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.complex64])
-def test_a_checksum_depends_on_each_value_and_on_its_place(dtype):
+def test_a_checksum_depends_on_each_value_and_on_its_place(dtype, checksum):
     values = torch.arange(1, 7).to(dtype)
-    others = [values.flip(0), values.roll(1), -values, torch.cat([values[:5], values[:1]])]
+    others = [values.flip(0), values.roll(1), -values, torch.cat([values[:5], values[:1]]), 0 * values, -(0 * values)]
     assert checksum(values.clone()) == checksum(values)
-    assert len({int(checksum(tensor)) for tensor in [values, *others]}) == 5
+    assert len({checksum(tensor) for tensor in [values, *others]}) == 7
+
+
+def test_no_two_places_are_alike_on_a_gpu():
+    assert len({as_on_a_gpu(row) for row in torch.eye(2000)}) == 2000
+    halves = torch.randn(2, 1 << 20)
+    assert as_on_a_gpu(halves) != as_on_a_gpu(halves.flip(0))
 
 
 def test_a_checksum_ignores_the_memory_layout():
     values = torch.randn(3, 4)
-    assert checksum(values.T.contiguous().T) == checksum(values)
+    assert on_the_host(values.T.contiguous().T) == on_the_host(values)
 
 
-def test_a_checksum_tells_distant_parts_apart():
-    halves = torch.randn(2, 1 << 20)
-    assert checksum(halves) != checksum(halves.flip(0))
+def test_the_checksum_of_a_sparse_tensor_depends_on_its_indices():
+    first, second = (row.to_sparse() for row in torch.eye(2))
+    assert on_the_host(first + 0 * first) == on_the_host(first) != on_the_host(second)
 
 
-def test_a_freed_gradient_is_not_read():
-    gradient = torch.ones(4)
-    assert is_nonzero(gradient[2:])
-    gradient.untyped_storage().resize_(0)
-    assert not is_nonzero(gradient)
+def test_what_has_no_bits_is_absent():
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    assert Checksums([None, freed, torch.ones(1, device="meta")]).read().tolist() == [ABSENT] * 3
+    assert not is_nonzero(freed) and not nonzero_norms({0: freed})
+
+
+def test_norms_of_mixed_gradients():
+    gradients = [torch.full((4,), 6e4).half(), torch.zeros(2), torch.tensor([3.0, 4.0]).to_sparse(), torch.ones(0)]
+    assert nonzero_norms(dict(enumerate(gradients))) == {0: 12e4, 2: 5}

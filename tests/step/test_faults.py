@@ -1,7 +1,7 @@
-"""Exceptions, lost ranks, and loops that would drift."""
+"""Exceptions, lost ranks and overflows."""
 
+import contextlib
 import datetime
-import gc
 import os
 import signal
 import time
@@ -30,16 +30,8 @@ from support.reference import (
     mean_gradients,
     patched_layers,
     size_of,
+    train,
 )
-
-
-def train(model, optimizer, rank, steps=3, names="tabc"):
-    for _ in range(steps):
-        optimizer.zero_grad()
-        loss_of(model, names, rank).backward()
-        assert_close(gradients_of(model.module), mean_gradients(model.module, [(names, 0), (names, 1)]))
-        optimizer.step()
-    assert_replicas_equal(model)
 
 
 def out_of_memory(gradient):
@@ -150,6 +142,75 @@ def test_starting_over_with_a_new_model_after_a_failed_first_step():
     on_reused_ranks(work)
 
 
+def test_every_rank_drops_a_step_in_which_the_loss_itself_failed():
+    def work(rank):
+        model, optimizer = patched_layers(ddp=SMALL_BUCKETS)
+        for local in (False, True):
+            train(model, optimizer, rank)
+            optimizer.zero_grad()
+            with pytest.warns(GradPatchWarning, match="on 1 of 2 ranks"):
+                with model.no_sync() if local else contextlib.nullcontext():
+                    loss = loss_of(model, "ta", rank)
+                    loss.register_hook(out_of_memory if rank else torch.clone)
+                    try:
+                        loss.backward()
+                    except torch.cuda.OutOfMemoryError:
+                        assert gradpatch.backward(model, None) is False
+                if local:
+                    loss_of(model, "ta", rank).backward()
+            assert not gradients_of(model)
+            optimizer.step()
+        train(model, optimizer, rank)
+
+    on_reused_ranks(work)
+
+
+def test_an_exception_before_backward_only_drops_that_ranks_batch():
+    def work(rank):
+        model, _ = patched_layers()
+        try:
+            (out_of_memory(None) if rank else loss_of(model, "ta", 0)).backward()
+        except torch.cuda.OutOfMemoryError:
+            assert gradpatch.backward(model, None) is True
+        assert_close(gradients_of(model.module), mean_gradients(model.module, [("ta", 0)], divisor=2))
+
+    on_reused_ranks(work)
+
+
+def test_going_on_after_a_failure_before_the_first_parameter_as_stock_ddp_allows():
+    def route(m, x):
+        x = m.t(x)
+        x.register_hook(out_of_memory)
+        return 2 * x
+
+    def work(rank):
+        model, optimizer = patched_layers()
+        for _ in range(2):
+            with pytest.raises(torch.cuda.OutOfMemoryError):
+                size_of(model(route, torch.ones(WIDTH))).backward()
+            train(model, optimizer, rank)
+
+    on_reused_ranks(work)
+
+
+@pytest.mark.parametrize("buffers", [False, True])
+def test_an_evaluation_after_ctrl_c_in_backward(buffers):
+    def interrupt(gradient):
+        raise KeyboardInterrupt
+
+    def work(rank):
+        module = Layers("t a b c", **({"norm": nn.BatchNorm1d(WIDTH)} if buffers else {}))
+        model = gradpatch.patch(DistributedDataParallel(module, **SMALL_BUCKETS))
+        train(model, torch.optim.SGD(model.parameters(), lr=0.1), rank)
+        getattr(module, "tb"[rank])[0].weight.register_hook(interrupt)  # So they have sent different buckets.
+        with pytest.raises(KeyboardInterrupt):
+            loss_of(model, "tabc", rank).backward()
+        with torch.no_grad():
+            assert loss_of(model, "tabc", 0) == loss_of(module, "tabc", 0)
+
+    on_ranks(work, group_timeout=10)
+
+
 # A rank that is lost
 
 
@@ -227,74 +288,6 @@ def test_a_collective_of_the_loss_is_not_the_models():
     on_reused_ranks(work)
 
 
-# Silent drift
-
-
-@pytest.mark.parametrize("closure", [False, True])
-def test_gradients_from_past_the_wrapper(closure):
-    def work(rank):
-        model, optimizer = patched_layers()
-        train(model, optimizer, rank)
-
-        def bypass():
-            loss_of(model.module, "b", rank).backward()
-
-        with pytest.raises(GradPatchError, match=r"never synchronised: 'b\.0\.weight'"):
-            optimizer.step(closure=bypass) if closure else (bypass(), optimizer.step())
-        assert_replicas_equal(model)
-
-    on_reused_ranks(work)
-
-
-@pytest.mark.parametrize("wrapped", [False, True])
-@pytest.mark.parametrize("reduced", [False, True])
-def test_gradients_put_in_place_by_hand(reduced, wrapped):
-    def work(rank):
-        model, optimizer = patched_layers("t")
-        for _ in range(2):
-            gradients = torch.autograd.grad(
-                loss_of(model if wrapped else model.module, "t", rank), [*model.parameters()]
-            )
-            for parameter, gradient in zip(model.parameters(), gradients):
-                parameter.grad = gradient.contiguous()
-                if reduced:
-                    dist.all_reduce(parameter.grad)
-            if reduced:
-                optimizer.step()
-            else:
-                with pytest.raises(GradPatchError, match="differ between ranks"):
-                    optimizer.step()
-        assert_replicas_equal(model)
-
-    on_reused_ranks(work)
-
-
-@pytest.mark.parametrize("steps_before", [0, 3])
-def test_a_constant_loss_on_one_rank(steps_before):
-    def work(rank):
-        model, optimizer = patched_layers()
-        train(model, optimizer, rank, steps_before)
-        loss = loss_of(model, "ta", rank)
-        with pytest.raises(GradPatchError, match=r"1 of 2 ranks reached optimizer\.step\(\) without a backward"):
-            (torch.zeros((), requires_grad=True) if rank else loss).backward()
-            optimizer.step()
-        assert_replicas_equal(model)
-
-    on_reused_ranks(work)
-
-
-def test_a_constant_loss_on_every_rank_is_harmless():
-    def work(rank):
-        model, optimizer = patched_layers()
-        train(model, optimizer, rank)
-        optimizer.zero_grad()
-        loss_of(model, "ta", rank)
-        optimizer.step()
-        train(model, optimizer, rank)
-
-    on_reused_ranks(work)
-
-
 def test_a_loss_that_is_always_detached_trips_the_alarm():
     def work(rank):
         model, _ = patched_layers(patience=3, on_missing="raise")
@@ -304,116 +297,6 @@ def test_a_loss_that_is_always_detached_trips_the_alarm():
             gradpatch.backward(model, loss_of(model, "tabc", rank).detach())
 
     on_reused_ranks(work)
-
-
-@pytest.mark.parametrize("difference", ["numbers of optimizer steps", "learning rates"])
-def test_ranks_that_step_differently(difference):
-    def work(rank):
-        model, optimizer = patched_layers()
-        train(model, optimizer, rank)
-        loss_of(model, "ta", rank).backward()
-        if difference == "learning rates":
-            optimizer.param_groups[0]["lr"] /= 1 + rank
-        if rank or difference == "learning rates":
-            optimizer.step()
-        with pytest.raises(GradPatchError, match=f"different {difference}"):
-            loss_of(model, "ta", rank).backward()
-
-    on_reused_ranks(work)
-
-
-def test_differences_between_optimizers_that_move_no_replica():
-    def work(rank):
-        model, optimizer = patched_layers()
-        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))], "lr": 0.1 + rank})
-        train(model, optimizer, rank)
-        kept = optimizer if rank else None
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        gc.collect()
-        train(model, optimizer, rank)
-        return kept is None
-
-    assert on_reused_ranks(work) == [True, False]
-
-
-def replace_layer(module):
-    torch.manual_seed(1)
-    module.a = nn.Linear(WIDTH, WIDTH)
-
-
-def add_to_a_leaf(module):
-    module.a[1].gain = nn.Parameter(torch.ones(1))
-
-
-def assign_state(module):
-    module.load_state_dict({name: value.clone() for name, value in module.state_dict().items()}, assign=True)
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [(replace_layer, "replaced"), (add_to_a_leaf, "added"), (assign_state, "replaced"), (nn.Module.double, "recast")],
-)
-def test_a_changed_parameter_is_named_and_patching_again_cures_it(change, words):
-    def work(rank):
-        model, optimizer = patched_layers()
-        train(model, optimizer, rank)
-        change(model.module)
-        with pytest.raises(GradPatchError, match=f"{words}.*patch"):
-            loss_of(model, "ta", rank)
-        gradpatch.patch(model)
-        train(model, torch.optim.SGD(model.parameters(), lr=0.1), rank)
-
-    on_reused_ranks(work)
-
-
-def test_a_frozen_newcomer_is_named_when_it_is_unfrozen():
-    def work(rank):
-        model, _ = patched_layers()
-        model.module.extra = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
-        loss_of(model, "ta", rank).backward()
-        model.module.extra.requires_grad_(True)
-        with pytest.raises(GradPatchError, match=r"'extra\.weight'"):
-            loss_of(model, "ta", rank)
-
-    on_reused_ranks(work)
-
-
-def test_a_recast_that_keeps_its_memory():
-    def work(rank):
-        model, optimizer = patched_layers()
-        train(model, optimizer, rank)
-        for parameter in model.module.a.parameters():
-            values = parameter.data
-            parameter.data = values.double()
-            parameter.data = values
-        train(model, optimizer, rank)
-
-    on_reused_ranks(work)
-
-
-@pytest.mark.parametrize("step_inside", [True, False])
-def test_local_sgd(step_inside):
-    def work(rank):
-        model, optimizer = patched_layers()
-        train(model, optimizer, rank)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", GradPatchWarning)
-            for _ in range(2 + rank):
-                optimizer.zero_grad()
-                with model.no_sync():
-                    loss_of(model, "ta", rank).backward()
-                    if step_inside:
-                        optimizer.step()
-                if not step_inside:
-                    optimizer.step()
-        assert ["no_sync" in str(warning.message) for warning in caught] == ([] if step_inside else [True])
-        weight = model.module.t[0].weight.sum().item()
-        for parameter in model.parameters():
-            dist.all_reduce(parameter.data.div_(2))
-        train(model, optimizer, rank)
-        return weight
-
-    assert len(set(on_reused_ranks(work))) == 2
 
 
 # GradScaler

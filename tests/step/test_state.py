@@ -81,6 +81,12 @@ def test_a_second_backward_is_synchronised_only_if_it_came_through_an_output():
     assert starts_a_synchronisation(state) and not starts_a_synchronisation(state, TASK + 1)
 
 
+def test_with_no_forward_asking_only_an_active_model_outside_no_sync_starts_one():
+    cases = [(after(), False), (after(), True), (after(StepState.supersede), False)]
+    starts = [one.parameter_reached(TASK, no_sync=local, beside_local_pass=False, unasked=True) for one, local in cases]
+    assert starts == [True, False, False]
+
+
 def test_the_local_pass_of_a_model_with_shared_parameters_starts_nothing():
     state = after(forward)
     assert not starts_a_synchronisation(state, beside_local_pass=True)

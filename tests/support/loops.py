@@ -131,6 +131,22 @@ class FusedLinear(torch.autograd.Function):
         return gradient @ ctx.weight, None
 
 
+class KernelScale(torch.autograd.Function):
+    """Adds into `.grad` through its memory, as a CUDA kernel does, so that no version changes."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x, ctx.weight = x, weight
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.weight.grad is None:
+            ctx.weight.grad = torch.zeros_like(ctx.weight)
+        ctx.weight.grad.numpy()[...] += (gradient * ctx.x).sum(0).detach().numpy()
+        return gradient * ctx.weight, None
+
+
 @loop(set_to_none=False, ddp=SMALL_BUCKETS)
 def gradient_written_by_a_fused_kernel(turn):
     def route(m, x):

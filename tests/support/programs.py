@@ -119,16 +119,16 @@ class Program:
         return layer(x) if block.kind == "plain" else checkpoint(layer, x, use_reentrant=block.kind == "reentrant")
 
 
-_groups = {}
+groups = {}
 
 
 def make_groups(rank):
-    _groups.update((size, dist.new_group(list(range(size)))) for size in range(2, dist.get_world_size() + 1))
+    groups.update((size, dist.new_group(list(range(size)))) for size in range(2, dist.get_world_size() + 1))
 
 
 def train_and_record(program, expected, rank):
     """Run one rank's part against the expected gradients, and return its collectives."""
-    log, group = record_collectives(), _groups[program.ranks]
+    log, group = record_collectives(), groups[program.ranks]
     program.training(group).train(rank, program.average, [list(map(from_numpy, row)) for row in expected], group)
     return log
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -94,9 +95,11 @@ def _rank_main(work, rank, ranks, port, store, seconds, group_timeout, pipe):
 
 
 def answer(work):
-    """What `collect` expects from a rank."""
+    """What `collect` expects from a rank. A warning of drift or of a dropped step fails it, unless it is caught."""
     try:
-        return pickle.dumps((None, work()))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "The replicas have drifted|The optimizer is about|Backward ended in")
+            return pickle.dumps((None, work()))
     except BaseException:
         return pickle.dumps((traceback.format_exc(), None))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
 
 import gradpatch
 from support.pool import on_reused_ranks
@@ -205,3 +206,13 @@ def mean_gradients(module, routes, divisor=None):
 
 def gradients_of(module):
     return {name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
+
+
+def train(model, optimizer, rank, steps=3, names="tabc"):
+    """Take some ordinary steps on two ranks, and check each one's gradients."""
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss_of(model, names, rank).backward()
+        assert_close(gradients_of(model.module), mean_gradients(model.module, [(names, 0), (names, 1)]))
+        optimizer.step()
+    assert_replicas_equal(model)

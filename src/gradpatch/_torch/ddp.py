@@ -17,6 +17,7 @@ class ReducerClient(Protocol):
 
     def arm(self) -> None: ...
     def shadow_peers(self) -> None: ...
+    def active_ranks_counted(self, count: Callable[[], int]) -> None: ...
     def comm_hook_registered(self, name: str) -> None: ...
     def process_group_updated(self) -> None: ...
     def wait_at_synchronisation(self, futures: list[Any]) -> None: ...
@@ -42,6 +43,9 @@ def _stand_in_classes() -> tuple[type, type]:
         def _get_zeros_like_grad_buckets(self) -> list[Any]:
             self.client.shadow_peers()  # Under join(), a finished rank does its share here.
             return []
+
+        def _set_forward_pass_work_handle(self, work: dist.Work, use_static_world_size: bool) -> None:
+            self.client.active_ranks_counted(functools.partial(_result_of_count, work))  # Only under join().
 
         def _install_post_backward_futures(self, futures: list[Any]) -> None:
             self.client.wait_at_synchronisation(futures)
@@ -76,6 +80,10 @@ def _stand_in_classes() -> tuple[type, type]:
             """Do nothing, since there are no timings to collect."""
 
     return StandInReducer, StandInLogger
+
+
+def _result_of_count(work: dist.Work) -> int:
+    return int(work.get_future().wait()[0].item())
 
 
 def replace_reducer(wrapper: Any, client: ReducerClient) -> None:
@@ -161,9 +169,14 @@ def divides_by_active_ranks(wrapper: Any) -> bool:
     return not getattr(wrapper, "_divide_by_initial_world_size", True)
 
 
+def is_under_join(wrapper: Any) -> bool:
+    """Whether its forward makes join()'s collectives. It goes on doing so after the context has ended."""
+    return wrapper is not None and bool(wrapper._join_config.enable)
+
+
 def broadcast_buffers_early(wrapper: Any) -> None:
     """Do the broadcast that the coming forward would do. Under join() it must keep its place among others."""
-    if not wrapper._join_config.enable and not hasattr(wrapper, "buffer_hook") and wrapper._check_sync_bufs_pre_fwd():
+    if not is_under_join(wrapper) and not hasattr(wrapper, "buffer_hook") and wrapper._check_sync_bufs_pre_fwd():
         wrapper._sync_buffers()
         wrapper.require_forward_param_sync = False
 

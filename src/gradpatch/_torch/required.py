@@ -15,6 +15,7 @@ _NEEDED = (
     "_C._will_engine_execute_node",
     "_disable_dynamo",
     "_foreach_copy_",
+    "_foreach_norm",
     "autograd.Variable._execution_engine.queue_callback",
     "autograd._is_checkpoint_valid",
 )

@@ -16,6 +16,13 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def norms_of_all(tensors: list[Tensor]) -> list[Tensor]:
+    """The norm of each of some tensors of one dtype and device, in single precision or better."""
+    if tensors[0].itemsize < 4:
+        return [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
+    return list(torch._foreach_norm(tensors))
+
+
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # It grows with each change in place.
 
 

@@ -1,40 +1,37 @@
 """The base of the adapters: their options, their report and their refusals."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
-from typing import Any, NoReturn
+from dataclasses import asdict, fields
+from typing import Any, NoReturn, TypeVar
 
 from torch import nn
 
 import gradpatch
 from gradpatch import GradPatchError, Report
 from gradpatch.adapting.logged_coverage import LoggedCoverage
-from gradpatch.options import Average, OnMissing, Options, as_globs
+from gradpatch.options import Options
+
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+
+def takes_options(constructor: Constructor) -> Constructor:
+    """Spell the options of `gradpatch.patch` out in a constructor's signature and docstring, as LightningCLI needs."""
+    itself, _ = inspect.signature(constructor).parameters.values()
+    options = (option.replace(kind=option.KEYWORD_ONLY) for option in inspect.signature(Options).parameters.values())
+    meanings = "".join(f"\n    {option.name}: {option.metadata['meaning']}." for option in fields(Options))
+    vars(constructor)["__signature__"] = inspect.Signature([itself, *options])
+    constructor.__doc__ = f"Take the options of `gradpatch.patch`.\n\nArgs:{meanings}"
+    return constructor
 
 
 class Adapter:
     """The base class of the callbacks and the plugin. Like them, it uses only calls that a user could make."""
 
-    def __init__(
-        self,
-        *,
-        average: Average = Options.average,
-        overlap: bool = Options.overlap,
-        on_missing: OnMissing = Options.on_missing,
-        patience: int = Options.patience,
-        expect_missing: Sequence[str] | str = Options.expect_missing,
-    ) -> None:
-        """Take the options of `gradpatch.patch`. They are spelled out for tools that read signatures.
-
-        Args:
-            average: divide a summed gradient by all ranks ("world") or by those that gave one ("contributors").
-            overlap: whether buckets may leave while backward runs.
-            on_missing: what to do about a parameter that no rank gives a gradient.
-            patience: how many synchronisations in a row it must go without one first.
-            expect_missing: globs of parameter names that may go without.
-        """
-        self.options = Options(average, overlap, on_missing, patience, as_globs(expect_missing))
+    @takes_options
+    def __init__(self, **options: Any) -> None:
+        self.options = Options(**options)
         self._coverage = LoggedCoverage()
         self._undo = ExitStack()
 

@@ -13,11 +13,14 @@ class Message(Enum):
 
     PATCH = "call gradpatch.patch"
     MODEL_CHOICE = "start a backward and say which models it reaches"
-    USED_MAP = "finish a backward and say which parameters got gradients"
+    USED_MAP = "finish a backward, or step without one, and say which parameters got gradients"
     BUCKET_ORDER = "agree on the order of the buckets"
     SPARSE_SIZES = "say how large their sparse gradients are"
     BACKWARD_COLLECTIVE = "place a collective in backward"
-    HAND_MADE_GRADIENTS = "compare hand-made gradients in optimizer.step()"
+    CHECKSUMS = "compare checksums"
+    OUTSIDE_PARAMETERS = "list the parameters that they step outside the wrapper"
+    EARLIER_RESULTS = "say whether they accumulate under join()"
+    HANDOVER = "step, and hand their gradients to a rank that skipped backward"
     REPORT = "call gradpatch.report(model, gather=True)"
 
 

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 Counts = NDArray[np.uint16]
 _LANES = 4  # Four 16-bit counts travel in one int64, which every backend can sum.
-_MODEL_FACTS = 8
+_RANK_FACTS = 8
+_MODEL_FACTS = 16
+_ROWS = 7
 _ALL_EQUAL_COUNTS = 16
 _MOST_RANKS_TO_NAME = 255  # A sum of more could overflow its 16 bits.
 _BITS = np.arange(_ALL_EQUAL_COUNTS)
@@ -21,6 +23,8 @@ class RankFact(IntEnum):
     SAW_COLLECTIVE = 1  # The model's own backward made a collective.
     STEPPING = 2  # It came from optimizer.step(), without a backward.
     JOINED = 3  # It has run out of data under join().
+    PASSING = 4  # It came from a forward, only to release the ranks that have run out of data.
+    NEW_OUTSIDE = 5  # It has begun to step parameters that no wrapper holds.
 
 
 class ModelFact(IntEnum):
@@ -30,9 +34,16 @@ class ModelFact(IntEnum):
     GONE = 1  # The model was freed or unpatched.
     HOOKED = 2  # It has a comm hook.
     PARTIAL = 3  # Its gradients hold part of a local backward that failed.
-    ACCUMULATING = 4  # Its gradients hold the result of an earlier synchronisation.
+    INHERITED = 4  # Under join(), it had gradients before this step, which may hold an earlier result.
     OWED = 5  # It is armed and has gradients from no_sync(), so it is due even if this backward misses it.
     SKIPS_BROADCAST = 6  # Its next forward would not broadcast the buffers.
+    STEPPING = 7  # This rank came from its optimizer's step.
+    EDITED = 8  # This rank is late, and has gradients that are not simply those of its local passes.
+    LOCAL_SGD = 9  # Since the last synchronisation, its replicas were meant to part.
+    STEPPED_BYPASSED = 10  # Since then, it was stepped on gradients from past the wrapper.
+    STEPPED_NO_SYNC = 11  # Since then, it was stepped outside no_sync() on gradients from inside.
+    CHECKSUMS_WAIT = 12  # Reading its checksums now would wait for a GPU.
+    UNFED = 13  # It is wanted, and no backward has given it a gradient on this rank.
 
 
 class AllEqual:
@@ -59,12 +70,14 @@ class ModelMap:
     def __init__(self, counts: Counts) -> None:
         self.facts = counts[:_MODEL_FACTS]
         self.steps, self.learning_rates = map(AllEqual, counts[_MODEL_FACTS : self._HEADER].reshape(2, -1))
-        # For each parameter: it got a gradient; its bucket left without all of it; it is dense; it requires grad.
-        self.used, self.late, self.dense, self.trainable, self._senders = counts[self._HEADER :].reshape(5, -1)
+        # For each parameter: it got a gradient; its bucket left without all of it; it is dense; it requires grad;
+        # it got one that was then cleared to zeros; and it has a `.grad` at all.
+        rows = counts[self._HEADER :].reshape(_ROWS, -1)
+        self.used, self.late, self.dense, self.trainable, self.cleared, self.held, self._senders = rows
 
     @classmethod
     def length(cls, parameters: int) -> int:
-        return cls._HEADER + 5 * parameters
+        return cls._HEADER + _ROWS * parameters
 
     def declare_offers(self, dense: NDArray[np.bool_], sparse: NDArray[np.bool_], rank: int, size: int) -> None:
         """Enter the parameters for which this rank has a dense or a sparse gradient to send."""
@@ -88,11 +101,11 @@ class UsedMap:
 
     def __init__(self, model_sizes: Sequence[int]) -> None:
         lengths = [ModelMap.length(size) for size in model_sizes]
-        counts = np.zeros(_LANES * (2 + sum(lengths) // _LANES), np.uint16)
+        counts = np.zeros(_RANK_FACTS + _LANES * (1 + sum(lengths) // _LANES), np.uint16)
         self.words = counts.view(np.int64)
-        self.facts = counts[:_LANES]
+        self.facts = counts[:_RANK_FACTS]
         self.models = []
-        start = _LANES
+        start = _RANK_FACTS
         for length in lengths:
             self.models.append(ModelMap(counts[start : start + length]))
             start += length

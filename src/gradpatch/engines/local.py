@@ -38,6 +38,9 @@ class LocalEngine(Engine):
     def prepare_backward(self, skipped_forward: bool) -> None:
         """Do nothing, since no other rank waits for this one."""
 
+    def copy_gradients(self, source: int, receive: bool) -> None:
+        """Do nothing, since there is no other rank."""
+
     def _publish(self) -> None:
         gradients = self.gradients
         used = gradients.arrivals.marks != UNUSED

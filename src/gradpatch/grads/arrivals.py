@@ -15,7 +15,8 @@ from gradpatch._torch.dynamo import skip_when_compiling
 from gradpatch.grads.weak import weakly
 
 # A parameter's mark. The engine turns USED into SENT as the gradient leaves, and a further arrival turns it back.
-UNUSED, USED, SENT = 0, 1, 2
+# CLEARED is a gradient that was zeroed in place since. It still travels, but its rank does not count.
+UNUSED, USED, SENT, CLEARED = 0, 1, 2, 3
 NEVER = 1 << 16  # As `read_at`. It is finite so that the log cannot grow for ever.
 
 NodeHook = Callable[[Any, tuple[Any, ...]], None]

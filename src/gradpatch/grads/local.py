@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradpatch.grads.arrivals import UNUSED, USED, Arrivals
+from gradpatch.grads.accumulation import LocalPasses, Snapshot
+from gradpatch.grads.arrivals import CLEARED, UNUSED, USED, Arrivals
 from gradpatch.grads.scope import BackwardScope
 from gradpatch.grads.table import ParameterTable
+from gradpatch.grads.values import nonzero_norms
 from gradpatch.grads.versions import GradientVersions
 from gradpatch.grads.weak import weakly
 
@@ -32,7 +34,17 @@ class LocalGradients:
         self.arrivals = Arrivals(self.parameters, hold_nodes=hold_nodes, on_task=weakly(self._task_began))
         self._on_task, self._on_backward_end = on_task, on_backward_end
         self._scope: BackwardScope | None = None
-        self._partial = False
+        self._partial = self._lost_a_pass = False
+        self.local_passes = LocalPasses(self.parameters, self.arrivals, self.versions)
+        self._at_forward: Snapshot | None = None
+        self._earlier_results: Snapshot | None = None
+
+    def holds_any(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.parameters)
+
+    def any_replaced(self, indices: Any) -> bool:
+        """Whether any of these has a new tensor as its gradient, which no backward gave it."""
+        return not all(self.versions.is_same_tensor(*entry) for entry in self.unmarked(indices).items())
 
     def held(self, indices: Iterable[int]) -> dict[int, Tensor]:
         parameters = self.parameters
@@ -46,7 +58,7 @@ class LocalGradients:
     def unmarked(self, indices: Any = slice(None)) -> dict[int, Tensor]:
         """The gradients of these parameters to which no hook has seen anything added since the last synchronisation."""
         marks = self.arrivals.marks
-        return self.held(np.arange(len(marks))[indices][marks[indices] == UNUSED].tolist())
+        return self.held(np.arange(len(marks))[indices][_is_unmarked(marks[indices])].tolist())
 
     def unseen(self, indices: Any, in_place: bool = False) -> list[int]:
         """Those of these parameters that have a new gradient although no hook saw one."""
@@ -64,9 +76,46 @@ class LocalGradients:
     def mark_unseen(self, held: Mask) -> None:
         """Count as used what a kernel or the user wrote, and what came through a node that had no hook."""
         marks = self.arrivals.marks
-        if unmarked := np.flatnonzero(held & (marks == UNUSED)).tolist():
-            marks[self.unseen(unmarked, in_place=not marks.any())] = USED
+        if unmarked := np.flatnonzero(held & _is_unmarked(marks)).tolist():
+            marks[self.unseen(unmarked, in_place=self.got_nothing)] = USED
             marks[self.arrivals.attach(index for index in unmarked if self.parameters[index].requires_grad)] = USED
+
+    def mark_nonzero(self, indices: list[int]) -> None:
+        self.arrivals.marks[list(nonzero_norms(self.held(indices)))] = USED
+
+    @property
+    def got_nothing(self) -> bool:
+        """Whether no backward has given any gradient since the last synchronisation."""
+        return bool(_is_unmarked(self.arrivals.marks).all())
+
+    @property
+    def in_backward(self) -> bool:
+        """Whether a backward has reached the parameters and is still running."""
+        return self._scope is not None and not (self._scope.ended or self._scope.interrupted)
+
+    def remember_local_passes(self) -> None:
+        """Note what the local passes have left, at the forward whose backward is to synchronise it."""
+        if self._at_forward is None and self.arrivals.marks.any() and not self.in_backward:
+            self._at_forward = Snapshot(self.held(range(len(self.parameters))))
+
+    def were_edited(self) -> bool:
+        """Whether `.grad` holds anything but zeros and what `remember_local_passes` saw. It waits for the device."""
+        return not (self._at_forward or Snapshot({})).explains(self.held(range(len(self.parameters))))
+
+    def remember_earlier_results(self) -> None:
+        """Note what is left of the last synchronisation's results, before a backward adds to them."""
+        kept = {index: g for index, g in self.unmarked().items() if self.versions.is_same_tensor(index, g)}
+        if self.got_nothing or self._earlier_results is None:  # They may have been cleared since the last call.
+            self._earlier_results = Snapshot(kept) if kept else None
+
+    @property
+    def may_hold_earlier_result(self) -> bool:
+        return self._earlier_results is not None
+
+    def held_earlier_result(self) -> bool:
+        """Whether a gradient has grown from what `remember_earlier_results` saw. It waits for the device."""
+        grown = self.held(self._earlier_results.nonzero() if self._earlier_results else ())
+        return any(self.versions.is_same_tensor(*entry) for entry in grown.items())
 
     def remember_values(self, skip: Collection[int]) -> None:
         """Note what `.grad` holds before a backward, so that `unseen` can tell whether a kernel added to it."""
@@ -79,15 +128,21 @@ class LocalGradients:
             self._scope, self._partial = None, True
         self._partial = self._partial and bool(self.pending())
 
+    def note_failed_loss(self) -> None:
+        """Note a backward that failed before it reached the parameters, and so left their gradients incomplete."""
+        self._lost_a_pass = True
+
     def is_partial(self) -> bool:
         """Whether `.grad` still holds what a backward left when it ended in an exception."""
         self.note_failed_backward()
-        return self._partial
+        return self._partial or self._lost_a_pass
 
     def mark_synchronised(self, indices: list[int] | None = None) -> None:
         """Note that these gradients, by default all, are now the same on every rank."""
         if indices is None:
-            self._scope, self._partial = None, False
+            self._scope = self._at_forward = self._earlier_results = None
+            self._partial = self._lost_a_pass = False
+        self.local_passes.forget(indices)
         self.arrivals.clear(slice(None) if indices is None else indices)
         self.versions.record(self.held(range(len(self.parameters)) if indices is None else indices))
 
@@ -101,7 +156,12 @@ class LocalGradients:
     def _task_began(self) -> None:
         self.note_failed_backward()
         if self._scope is None or self._scope.ended:
-            self._scope = BackwardScope(self._on_backward_end)
+            self._scope, self._at_forward = BackwardScope(self._on_backward_end), None
+            self.local_passes.review_changed()
         self._scope.follow()
         if self._on_task is not None:
             self._on_task()
+
+
+def _is_unmarked(marks: NDArray[np.uint8]) -> Mask:
+    return np.asarray((marks == UNUSED) | (marks == CLEARED))

@@ -1,15 +1,13 @@
-"""Looks at the values of tensors. Each costs a pass over them, so they belong off the usual path."""
+"""Looks at the values of gradients. Each look costs a pass over them, so it belongs off the usual path."""
 
-import functools
-import hashlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_CHUNK = 1 << 20
-_ODD = 0x2545F4914F6CDD1D
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
+from gradpatch._torch.tensors import norms_of_all
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -25,29 +23,33 @@ def is_nonzero(gradient: Tensor | None) -> bool:
     """Whether any element is not zero. It waits for the device."""
     if gradient is None or not has_memory(gradient):
         return False
-    return bool((gradient.coalesce().values() if gradient.is_sparse else gradient).any())
+    return bool(_elements(gradient).any())
 
 
-def checksum(tensor: Tensor) -> Tensor:
-    """A number that depends on every bit of a dense tensor, and on its place. It stays on the tensor's device."""
-    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    bits = values.as_strided([values.numel()], [1]).view(_INTEGER_OF_SIZE.get(values.itemsize, torch.int32))
-    sums = ((chunk * _weights(chunk.device)[: len(chunk)]).sum() for chunk in bits.split(_CHUNK))
-    return functools.reduce(lambda total, part: total * _ODD + part, sums)
+def norms(gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """Each gradient's norm, in single precision or better. The norms stay on the device, so this does not wait."""
+    found: dict[int, Tensor] = {}
+    for alike in _by_kind({index: _elements(g) for index, g in gradients.items() if has_memory(g)}):
+        found.update(zip(alike, norms_of_all(list(alike.values()))))
+    return {index: found[index] if index in found else torch.zeros((), device="cpu") for index in gradients}
 
 
-@functools.cache
-def _weights(device: torch.device) -> Tensor:
-    weights = torch.empty(_CHUNK, dtype=torch.int64, device="cpu")
-    return (weights.random_(generator=torch.Generator().manual_seed(0)) | 1).to(device)
+def read(numbers: Mapping[int, Tensor]) -> dict[int, float]:
+    """Bring numbers to the host. It waits once for each device and dtype."""
+    return {i: x for alike in _by_kind(numbers) for i, x in zip(alike, torch.stack(list(alike.values())).tolist())}
 
 
-def fingerprint(tensors: Sequence[Tensor]) -> str:
-    """A text that is equal for equal values, to compare between ranks. It waits for the device."""
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        values = tensor.detach().to_dense().flatten()
-        values = torch.view_as_real(values) if values.is_complex() else values
-        total, size = values.sum(dtype=torch.float64), values.abs().sum(dtype=torch.float64)
-        digest.update(f"{total.item():.10e} {size.item():.10e};".encode())
-    return digest.hexdigest()
+def nonzero_norms(gradients: Mapping[int, Tensor]) -> dict[int, float]:
+    """The norms of those gradients that are not all zeros. It waits for the device."""
+    return {index: norm for index, norm in read(norms(gradients)).items() if norm != 0}
+
+
+def _elements(gradient: Tensor) -> Tensor:
+    return gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
+
+
+def _by_kind(tensors: Mapping[int, Tensor]) -> list[dict[int, Tensor]]:
+    kinds: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+    for index, tensor in tensors.items():
+        kinds[tensor.device, tensor.dtype][index] = tensor
+    return list(kinds.values())

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 
 from gradpatch._torch.tensors import version_of
-from gradpatch.grads.values import checksum, has_memory, is_nonzero, is_plain
+from gradpatch.grads.checksums import Checksums
+from gradpatch.grads.values import is_nonzero
 
 
 class GradientVersions:
@@ -15,7 +16,7 @@ class GradientVersions:
     def __init__(self) -> None:
         self._tensors: dict[int, weakref.ref[Tensor]] = {}
         self._versions: dict[int, int] = {}
-        self._checksums: dict[int, Tensor] = {}
+        self._checksums: dict[int, Checksums] = {}
         self._set_by_hand: set[int] = set()
 
     def record(self, gradients: Mapping[int, Tensor]) -> None:
@@ -29,16 +30,14 @@ class GradientVersions:
     def remember_values(self, gradients: Mapping[int, Tensor], skip: Collection[int]) -> None:
         """Note what these hold before a backward. Those to `skip` are not worth a checksum yet."""
         for index, gradient in gradients.items():
-            if not self._is_same_tensor(index, gradient):
+            if not self.is_same_tensor(index, gradient):
                 self._set_by_hand.add(index)
-            elif index in skip or index in self._checksums or not self.is_unchanged(index, gradient):
-                continue
-            elif is_plain(gradient) and has_memory(gradient):
-                self._checksums[index] = checksum(gradient)
+            elif index not in skip and index not in self._checksums and self.is_unchanged(index, gradient):
+                self._checksums[index] = Checksums([gradient])
 
     def is_unchanged(self, index: int, gradient: Tensor | None) -> bool:
         """Whether it is the recorded tensor at the recorded version. A kernel may have written it all the same."""
-        if gradient is None or not self._is_same_tensor(index, gradient):
+        if gradient is None or not self.is_same_tensor(index, gradient):
             return False
         return self._versions[index] == version_of(gradient)
 
@@ -47,10 +46,10 @@ class GradientVersions:
 
         A kernel writes through a pointer and bumps no version, so the values decide.
         """
-        if not self._is_same_tensor(index, gradient) and index not in self._set_by_hand:
+        if not self.is_same_tensor(index, gradient) and index not in self._set_by_hand:
             return True
         before = self._checksums.get(index) if self.is_unchanged(index, gradient) else None
-        return is_nonzero(gradient) and (before is None or bool(before != checksum(gradient)))
+        return is_nonzero(gradient) and (before is None or bool(before.read() != Checksums([gradient]).read()))
 
     def was_written_by_hand(self, index: int, gradient: Tensor, in_place: bool) -> bool:
         """Whether the user has put something into `.grad`, for a parameter that backward did not reach.
@@ -58,12 +57,12 @@ class GradientVersions:
         `zero_grad(set_to_none=False)` changes every gradient in place, and looking at values waits for the device.
         So such changes are looked into only with `in_place`.
         """
-        if self.is_unchanged(index, gradient) or (self._is_same_tensor(index, gradient) and not in_place):
+        if self.is_unchanged(index, gradient) or (self.is_same_tensor(index, gradient) and not in_place):
             return False
         if is_nonzero(gradient):
             return True
         self.record({index: gradient})
         return False
 
-    def _is_same_tensor(self, index: int, gradient: Tensor) -> bool:
+    def is_same_tensor(self, index: int, gradient: Tensor) -> bool:
         return index in self._tensors and self._tensors[index]() is gradient

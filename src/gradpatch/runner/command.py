@@ -3,12 +3,12 @@
 import argparse
 import os
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import Field, fields
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from gradpatch.errors import GradPatchError
-from gradpatch.options import Average, OnMissing, Options
+from gradpatch.options import Options
 from gradpatch.runner import program, session
 
 
@@ -16,40 +16,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.epilog = "On several ranks: torchrun --nproc-per-node 2 -m gradpatch run train.py"
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument(
-        "--average",
-        choices=get_args(Average),
-        default=Options.average,
-        help="divide a summed gradient by all ranks, or by those that gave one (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--overlap",
-        action=argparse.BooleanOptionalAction,
-        default=Options.overlap,
-        help="whether buckets may leave while backward runs, as they do by default",
-    )
-    parser.add_argument(
-        "--on-missing",
-        choices=get_args(OnMissing),
-        default=Options.on_missing,
-        help="what to do about a parameter that no rank gives a gradient (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--patience",
-        type=int,
-        metavar="N",
-        default=Options.patience,
-        help="how many synchronisations in a row it must go without one first (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--expect-missing",
-        action="append",
-        metavar="GLOB",
-        default=[],
-        help="names of parameters that may go without; can be repeated",
-    )
+    for option in fields(Options):
+        meaning, shown = option.metadata["meaning"], option.default if option.default != () else "none"
+        flag = "--" + option.name.replace("_", "-")
+        parser.add_argument(flag, help=f"{meaning} (default: {shown})", **_how_to_parse(option))
     parser.add_argument("--report", metavar="FILE", help="write the coverage report to FILE when the script ends")
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
+
+
+def _how_to_parse(option: Field[Any]) -> dict[str, Any]:
+    if isinstance(option.default, tuple):
+        return {"action": "append", "metavar": "GLOB", "default": []}
+    if option.type is bool:
+        return {"action": argparse.BooleanOptionalAction, "default": option.default}
+    form = {"type": int, "metavar": "N"} if option.type is int else {"choices": get_args(option.type)}
+    return {**form, "default": option.default}
 
 
 def prepare(arguments: argparse.Namespace) -> Callable[[], None]:

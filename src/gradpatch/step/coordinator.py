@@ -1,24 +1,27 @@
 """Starts and ends the synchronisation of a backward for all models at once, so that their groups take turns."""
 
 import itertools
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradpatch._torch.autograd import NO_TASK, accumulates_everywhere, current_node, current_task
 from gradpatch.comm.used_map import RankFact
 from gradpatch.errors import GradPatchError
 from gradpatch.grads.scope import BackwardScope
-from gradpatch.step import refusals, sharing
+from gradpatch.step import handover, refusals, sharing
 from gradpatch.step.averaging import Divisor
 from gradpatch.step.engine import Engine, SyncResult
 from gradpatch.step.group_sync import GroupSync
 from gradpatch.step.groups import GroupState, distributed_engines, group_states
-from gradpatch.step.state import in_peers_backward, skipped_forward
+from gradpatch.step.state import Phase, in_peers_backward, skipped_forward
 
 _INTERRUPTED = (
     "The last backward ended in an exception, and the other ranks are still waiting for its gradients. After "
@@ -33,6 +36,7 @@ class Synchronisation:
         self._syncs: dict[GroupState, GroupSync] = {}
         self._holders: list[Engine] = []
         self._scope = BackwardScope(self.finish if automatic else None)
+        self.left_no_trace = automatic  # Neither a gradient nor a message, so that it can be forgotten if it fails.
         # Gradients on two communicators, sent in different orders on different ranks, can deadlock NCCL.
         self._hold = sum(bool(group.engines) for group in group_states()) > 1
 
@@ -48,6 +52,8 @@ class Synchronisation:
         """Have this engine's group take part. The model itself is averaged if it is `wanted` on any rank."""
         assert engine.group is not None
         if engine.group not in self._syncs:
+            handover.settle(engine.group, handover.Arrival.MOVED_ON)
+            self.left_no_trace &= len(engine.group.slots) == 1
             self._syncs[engine.group] = GroupSync(engine.group, self._hold)
         if wanted:
             self._syncs[engine.group].want(engine)
@@ -61,12 +67,12 @@ class Synchronisation:
         self._scope.follow()
         sync.reduction.follow_backward(sync.wanted, current_node())
 
-    def finish(self, fact: RankFact | None = None) -> None:
+    def finish(self, fact: RankFact | None = None, announce: bool = True) -> None:
         syncs = sorted(self._syncs.values(), key=lambda sync: sync.group.number)
         self.forget()
         for sync in syncs:
             sync.finish(fact)
-        for sync in syncs:
+        for sync in syncs if announce else ():
             for action in sync.afterwards:
                 action()
 
@@ -86,7 +92,11 @@ _lock = threading.RLock()  # The autograd engine has a thread for each device.
 
 def expect_backward(engine: Engine) -> None:
     """Call before a backward may change `.grad`. Counting contributors exactly can depend on what it held."""
+    if engine.under_join and not engine.gradients.in_backward:
+        engine.gradients.remember_earlier_results()
     if engine.divisor is Divisor.CONTRIBUTORS:
+        if not engine.gradients.in_backward:
+            engine.gradients.local_passes.review_changed()
         # Many loops call zero_grad() after the forward, so what an optimizer has used can wait until backward.
         engine.gradients.remember_values(skip=engine.steps.stepped_parameters() if engine.state.in_forward else ())
 
@@ -107,11 +117,21 @@ def backward_reached_output(engine: Engine) -> None:
 def backward_reached_parameter(engine: Engine) -> None:
     """Start the synchronisation at a model's first parameter, unless this backward is to stay local."""
     beside_local_pass = engine.running_sync is None and sharing.is_beside_local_pass(engine)
-    if engine.state.parameter_reached(current_task(), no_sync=engine.in_no_sync, beside_local_pass=beside_local_pass):
-        _synchronise(engine)
+    unasked = engine.options.sync_on == "backward" and not sharing.any_in_no_sync(engine)
+    task, state = current_task(), engine.state
+    if state.parameter_reached(task, no_sync=engine.in_no_sync, beside_local_pass=beside_local_pass, unasked=unasked):
+        if not state.armed and engine.running_sync is None:
+            engine.prepare_backward(skipped_forward=False)
+        _synchronise(engine).left_no_trace = False
     else:
         for other in distributed_engines():
             other.state.backward_ran()
+
+
+def backward_ended(engine: Engine) -> None:
+    """Note what a local backward has left. If that is cleared in place, this rank is no contributor."""
+    if engine.running_sync is None and engine.divisor is Divisor.CONTRIBUTORS:
+        engine.gradients.local_passes.pass_ended(engine.gradients.held(engine.gradients.pending()))
 
 
 def run_backward(engines: Sequence[Engine], loss: Tensor | None, arguments: dict[str, Any]) -> bool:
@@ -126,10 +146,12 @@ def run_backward(engines: Sequence[Engine], loss: Tensor | None, arguments: dict
         return False
 
     skipped = dict(zip(distributed, skipped_forward([engine.state for engine in distributed], loss is not None)))
+    failed = loss is None and _is_handling_failed_backward()
     results: list[SyncResult] = []
     with ExitStack() as subscriptions:
         for engine in engines:
-            engine.prepare_backward(skipped.get(engine, False))
+            uses_wrapper = engine.options.sync_on == "forward" or engine.state.has_forwarded
+            engine.prepare_backward(skipped.get(engine, False) and uses_wrapper)
             engine.subscribers.append(results.append)
             subscriptions.callback(engine.subscribers.remove, results.append)
         local = [engine for engine in distributed if not _is_due(engine)]
@@ -138,7 +160,9 @@ def run_backward(engines: Sequence[Engine], loss: Tensor | None, arguments: dict
         if loss is not None:
             loss.backward(**arguments)
         if synchronisation is not None:
-            synchronisation.finish()
+            synchronisation.finish(RankFact.FAILED if failed else None)
+        for engine in local if failed else ():
+            engine.gradients.note_failed_loss()
     for engine in engines:
         engine.state.pass_ended()
     return any(result.used_anywhere.any() for result in results) or any(e.gradients.pending() for e in local)
@@ -157,14 +181,28 @@ def engines_of_peers_backward(engines: Sequence[Engine]) -> list[Engine]:
     return list(itertools.compress(distributed, reached))
 
 
-def take_part_without_backward(engine: Engine, fact: RankFact) -> None:
-    """Meet the other ranks in a synchronisation of this engine's group, and tell them why there was no backward."""
-    _begin([engine], wanted=False).finish(fact)
+def take_part_without_backward(group: GroupState, fact: RankFact, stepping: Sequence[Engine]) -> GroupSync:
+    """Meet the other ranks in a synchronisation, and tell them why there was no backward."""
+    for engine in stepping:
+        engine.prepare_backward(skipped_forward=False)
+    synchronisation = _begin([])
+    sync = synchronisation.include(group.engines[0], wanted=False)
+    sync.stepping.update(stepping)
+    synchronisation.finish(fact)
+    return sync
 
 
 def require_not_interrupted() -> None:
     if (synchronisation := _running()) is not None and synchronisation.interrupted:
-        raise GradPatchError(_INTERRUPTED)
+        if not synchronisation.left_no_trace:
+            raise GradPatchError(_INTERRUPTED)
+        synchronisation.forget()
+
+
+def drop_interrupted() -> None:
+    """End a failed backward in silence, so that the collectives of an evaluation cannot meet its buckets."""
+    if (synchronisation := _running()) is not None and synchronisation.interrupted:
+        synchronisation.forget() if synchronisation.left_no_trace else synchronisation.finish(RankFact.FAILED, False)
 
 
 def abandon_interrupted() -> None:
@@ -178,21 +216,26 @@ def _running() -> Synchronisation | None:
     return _active() if _active else None
 
 
+def _is_handling_failed_backward() -> bool:
+    """Whether this runs in the `except` clause of a backward. One that fails in the loss calls no hook of ours."""
+    return any(frame.f_code is torch.autograd.backward.__code__ for frame, _ in traceback.walk_tb(sys.exc_info()[2]))
+
+
 def _is_due(engine: Engine) -> bool:
     return engine.state.armed or not engine.in_no_sync
 
 
-def _begin(engines: Iterable[Engine], *, automatic: bool = False, wanted: bool = True) -> Synchronisation:
+def _begin(engines: Iterable[Engine], *, automatic: bool = False) -> Synchronisation:
     global _active
     synchronisation = Synchronisation(automatic)
     for engine in engines:
-        synchronisation.include(engine, wanted)
+        synchronisation.include(engine)
     _active = weakref.ref(synchronisation)
     return synchronisation
 
 
-def _synchronise(engine: Engine) -> None:
-    if engine.state.peers_joined and not engine.state.armed and engine.running_sync is None:
+def _synchronise(engine: Engine) -> Synchronisation:
+    if engine.state.peers_joined and engine.state.phase is not Phase.ARMED and _running() is None:
         raise GradPatchError(
             "Under join(), a rank that has finished matches one backward for each forward, and this is a second "
             "one. Add the losses up and call backward once."
@@ -201,4 +244,6 @@ def _synchronise(engine: Engine) -> None:
         refusals.refuse_compiled_autograd()
         require_not_interrupted()
         refusals.refuse_graph_capture(engine.gradients.parameters[0].device)
-        (_running() or _begin([engine], automatic=True)).reached(engine)
+        synchronisation = _running() or _begin([engine], automatic=True)
+        synchronisation.reached(engine)
+    return synchronisation

@@ -1,38 +1,127 @@
-"""The checks on each used map that name what would let the replicas drift."""
+"""Compares one model's replicas by their bits: every `compare_every` synchronisations, and sooner on a suspicion."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gradpatch.comm.comparison import differing, ranks_apart
+from gradpatch.comm.control import ControlGroup
 from gradpatch.comm.used_map import ModelFact, ModelMap, RankFact, UsedMap
-from gradpatch.errors import GradPatchError
-from gradpatch.step.averaging import Divisor
+from gradpatch.errors import GradPatchError, warn
+from gradpatch.grads.checksums import Checksums
 from gradpatch.step.engine import Engine
+from gradpatch.step.outside import OutsideParameters
+from gradpatch.step.suspicions import Suspicion, drift_message
 
-_DROP = "A rank without a loss must call gradpatch.backward(model, None), and then step like the others."
+
+class _Comparison(NamedTuple):
+    """The checksums of one step, on their way to the host. The model's come first, then the outside parameters'."""
+
+    step: int
+    names: list[str]
+    checksums: Checksums
+    suspicions: set[Suspicion]
 
 
-def require_ranks_in_step(used_map: UsedMap, part: ModelMap, engine: Engine | None, size: int) -> None:
-    """Raise, on every rank alike, if the used map shows something that no average would make right."""
-    if engine is None or part.facts[ModelFact.GONE]:
-        raise GradPatchError(
-            "Some ranks have unpatched or freed a model that others still train. "
-            "Call gradpatch.unpatch on every rank or on none."
-        )
-    if stepping := used_map.facts[RankFact.STEPPING]:
-        raise GradPatchError(
-            f"{stepping} of {size} ranks reached optimizer.step() without a backward through the model, with gradients "
-            f"still to synchronise. Their loss was a constant or detached, or they skipped backward. {_DROP}"
-        )
-    if not part.steps.holds:
-        raise GradPatchError(
-            "The ranks have taken different numbers of optimizer steps since the last synchronisation, so their "
-            f"replicas may have drifted: some rank skipped a backward or a step. {_DROP}"
-        )
-    if not part.learning_rates.holds:
-        raise GradPatchError(
-            "The ranks took their last optimizer step with different learning rates, so their replicas have drifted. "
-            "Step the scheduler on every rank alike, and feed it only figures that all ranks share."
-        )
-    if used_map.facts[RankFact.JOINED] and part.facts[ModelFact.ACCUMULATING] and engine.divisor is Divisor.WORLD:
-        raise GradPatchError(
-            "Under join(), accumulating without no_sync() would shrink the earlier part of each gradient once a rank "
-            "has finished. So would a backward for each of two wrappers that share a parameter. Accumulate under "
-            "no_sync(), or pass divide_by_initial_world_size=False."
-        )
+class DriftWatch:
+    """When to compare, and what a difference means. All that it decides follows from messages, so all ranks agree."""
+
+    def __init__(self, engine: Engine, control: ControlGroup, outside: OutsideParameters) -> None:
+        self._control, self._outside = control, outside
+        self._on_host = all(parameter.is_cpu for parameter in engine.gradients.parameters)
+        self._trained = np.zeros(len(engine.gradients.parameters), bool)  # What was always frozen cannot drift.
+        self._step = self._compared_at = self._agreed_at = self._outside_agreed_at = 0
+        self._apart_since: int | None = None  # They differ on purpose, or it has been said, until they agree again.
+        self._suspicions: dict[Suspicion, int] = {}  # Each with the step by which its drift would show.
+        self._patience = 1  # It grows with each false alarm, so that a sound but unusual loop pays little.
+        self._running: _Comparison | None = None
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether reading this rank's checksums in this synchronisation would wait for a GPU."""
+        return not (self._running.checksums.ready if self._running else self._on_host)
+
+    def review(self, engine: Engine, part: ModelMap, used_map: UsedMap) -> Callable[[], None] | None:
+        """Take in one synchronisation. Return what raises or warns, if the replicas turn out to differ."""
+        self._step += 1
+        self._trained |= part.trainable > 0
+        if not (every := engine.options.compare_every):
+            return None
+        self._note_suspicions(part, used_map)
+        # Under join(), a rank that has finished keeps its old weights until all have.
+        if self._running is None and not used_map.facts[RankFact.JOINED] and self._is_time(every):
+            self._start(engine, every)
+        if self._running is None or part.facts[ModelFact.CHECKSUMS_WAIT]:
+            return None
+        comparison, self._running = self._running, None
+        return self._judge(comparison)
+
+    def _note_suspicions(self, part: ModelMap, used_map: UsedMap) -> None:
+        if part.facts[ModelFact.LOCAL_SGD]:
+            self._apart_since = self._step
+        if used_map.facts[RankFact.NEW_OUTSIDE]:
+            self._outside.agree(self._control)
+        signs = {
+            Suspicion.STEP_COUNTS: not part.steps.holds,
+            Suspicion.LEARNING_RATES: not part.learning_rates.holds,
+            Suspicion.BYPASSED: part.facts[ModelFact.STEPPED_BYPASSED],
+            Suspicion.NO_SYNC: part.facts[ModelFact.STEPPED_NO_SYNC],
+            Suspicion.OUTSIDE: used_map.facts[RankFact.NEW_OUTSIDE],
+        }
+        self._suspicions.update((suspicion, self._step) for suspicion, seen in signs.items() if seen)
+        if used_map.facts[RankFact.STEPPING]:
+            self._suspicions.setdefault(Suspicion.LATE, self._step + 1)
+        if used_map.facts[RankFact.JOINED]:  # join() makes the weights equal, and the next step parts them.
+            self._suspicions[Suspicion.JOIN] = self._step + 2
+
+    def _is_time(self, every: int) -> bool:
+        if not self._compared_at or self._step // every > self._compared_at // every:
+            return True
+        return self._step - self._compared_at >= self._patience and bool(self._ripe_suspicions())
+
+    def _ripe_suspicions(self) -> set[Suspicion]:
+        return {suspicion for suspicion, step in self._suspicions.items() if step <= self._step}
+
+    def _start(self, engine: Engine, every: int) -> None:
+        suspicions = self._ripe_suspicions()
+        self._suspicions = {other: step for other, step in self._suspicions.items() if other not in suspicions}
+        self._compared_at, self._patience = self._step, min(2 * self._patience, every) if suspicions else 1
+        table, outside = engine.gradients.table, self._outside
+        inside = [parameter if trained else None for parameter, trained in zip(table.parameters, self._trained)]
+        checksums = Checksums([*inside, *(reference() for reference in outside.references)])
+        self._running = _Comparison(self._step, [*table.names, *outside.names], checksums, suspicions)
+
+    def _judge(self, comparison: _Comparison) -> Callable[[], None] | None:
+        checksums = comparison.checksums.read()
+        differ = differing(self._control, checksums)
+        inside, outside = np.split(differ, [len(self._trained)])
+        if self._apart_since is not None:
+            if inside.any() or comparison.step < self._apart_since:
+                return None
+            self._apart_since = None
+        outside &= not self._outside.was_named
+        agreed = self._agreed_at
+        if not inside.any():
+            self._agreed_at = comparison.step
+        if not differ.any():
+            self._outside_agreed_at = comparison.step if len(outside) else 0
+            return None
+        suspicions = comparison.suspicions - {Suspicion.OUTSIDE} if inside.any() else set()
+        if inside.any():
+            self._apart_since = self._step
+        if outside.any():
+            self._outside.was_named = True
+            suspicions.add(Suspicion.OUTSIDE)
+            agreed = min(agreed, self._outside_agreed_at)
+        names = [comparison.names[index] for index in np.flatnonzero(differ)]
+        ranks = ranks_apart(self._control, checksums[differ])
+        message = drift_message(names, ranks, agreed, comparison.step, suspicions)
+        if any(suspicion.is_fatal for suspicion in suspicions):
+            return partial(_raise, message)
+        return partial(warn, message) if self._control.rank == 0 else None
+
+
+def _raise(message: str) -> None:
+    raise GradPatchError(message)

@@ -50,12 +50,21 @@ class Engine(ABC):
         """Whether the next forward makes collectives that every rank must match."""
 
     @property
+    def under_join(self) -> bool:
+        """Whether some ranks may run out of data before the others."""
+        return False
+
+    @property
     def divisor(self) -> Divisor:
         return Divisor.CONTRIBUTORS if self.options.average == "contributors" else Divisor.WORLD
 
     @abstractmethod
     def prepare_backward(self, skipped_forward: bool) -> None:
         """Get ready for a backward that no forward may have announced, and match a skipped forward's collectives."""
+
+    @abstractmethod
+    def copy_gradients(self, source: int, receive: bool) -> None:
+        """Give the gradients of the rank `source` to the ranks that are to `receive` them. It is a collective."""
 
     def publish(self, result: SyncResult) -> None:
         for subscriber in self.subscribers:

@@ -3,25 +3,29 @@
 1. with several models, the choice of those that this backward reaches;
 2. the gradients that may leave while backward runs;
 3. the used map;
-4. for each model that is due, the rest of its gradients.
+4. for each model that is due, the rest of its gradients;
+5. now and then, the checksums of the replicas.
 
-The engines' `Reduction` makes all of them but the used map.
+The engines' `Reduction` makes those that carry gradients.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
 
+from gradpatch.comm.comparison import differing
 from gradpatch.comm.messages import Message
 from gradpatch.comm.used_map import ModelFact, ModelMap, RankFact, UsedMap
 from gradpatch.errors import warn
+from gradpatch.grads.checksums import Checksums
 from gradpatch.grads.local import Mask
-from gradpatch.step import drift, sharing
+from gradpatch.step import agreement, sharing
 from gradpatch.step.averaging import scales
 from gradpatch.step.engine import Engine, SyncResult
-from gradpatch.step.groups import GroupState, Overlap
+from gradpatch.step.groups import GroupState, ModelSlot, Overlap
 from gradpatch.step.state import Role
 
 
@@ -31,10 +35,11 @@ class GroupSync:
     def __init__(self, group: GroupState, hold: bool) -> None:
         self.group = group
         self.wanted: set[Engine] = set()
+        self.stepping: set[Engine] = set()  # The models whose optimizer brings this rank here, late.
+        self.any_had_backward = True
         # Subscribers and warnings may raise, so they wait until every group is done.
         self.afterwards: list[Callable[[], None]] = []
         self._engines = group.engines  # None of them may be freed half way.
-        self._accumulating = set(filter(sharing.holds_earlier_result, self._engines))
         self._used_here: dict[Engine, Mask] = {}
         self.reduction = group.start_reduction(group, hold)
 
@@ -45,34 +50,32 @@ class GroupSync:
     @torch.no_grad()
     def finish(self, fact: RankFact | None) -> None:
         """Exchange the used map and act on it. `fact` sets this rank apart from one that has ended its backward."""
-        used_map = self._exchange_used_map(fact)
-        slots = [(slot, part) for slot, part in zip(self.group.slots, used_map.models) if part.is_due]
+        used_map, control = self._exchange_used_map(fact), self.group.control
+        if self._found_hidden_writes(used_map):
+            used_map = self._exchange_used_map(fact)
+        facts, models = used_map.facts, list(zip(self.group.slots, used_map.models))
+        self.group.vacate([bool(part.facts[ModelFact.GONE]) for _, part in models])
+        self.any_had_backward = facts[RankFact.STEPPING] + facts[RankFact.JOINED] < control.size
+        # If all ranks are late, gradients that they have edited are theirs to answer for.
+        slots = [(s, p) for s, p in models if p.is_due and (self.any_had_backward or not p.facts[ModelFact.EDITED])]
         due = {engine: part for slot, part in slots if (engine := slot.engine) is not None}
-        self.group.vacate([bool(part.facts[ModelFact.GONE]) for part in used_map.models])
+        failed = int(max([facts[RankFact.FAILED], *(part.facts[ModelFact.PARTIAL] for _, part in slots)]))
         try:
+            if facts[RankFact.PASSING] and not slots:
+                return
+            self.group.syncs += 1
             self.reduction.check(used_map, due)
             for slot, part in slots:
-                if used_map.facts[RankFact.SAW_COLLECTIVE]:
-                    slot.overlap = Overlap.OFF
-                drift.require_ranks_in_step(used_map, part, slot.engine, self.group.control.size)
-            if failed := max([used_map.facts[RankFact.FAILED], *(part.facts[ModelFact.PARTIAL] for _, part in slots)]):
-                self._drop(due, int(failed))
-                roles = dict.fromkeys(due, Role.FULL)
-            else:
-                self._average(due, int(used_map.facts[RankFact.JOINED]))
-                roles = {e: Role.FULL if part.facts[ModelFact.WANTED] else Role.FLUSHED for e, part in due.items()}
-                for slot, part in slots:
-                    if slot.overlap is Overlap.ON_TRIAL and part.used.any():
-                        slot.overlap = Overlap.ON
+                agreement.require_exact_average(used_map, part, slot.engine, control)
+                _review_overlap(slot, part, used_map, completed=not failed)
+            self._drop(due, failed) if failed else self._average(due, int(facts[RankFact.JOINED]))
         finally:
-            if self.group.control.failure is None:
+            if control.failure is None:
                 self.reduction.finish()
-        peers_joined = bool(used_map.facts[RankFact.JOINED]) and fact is not RankFact.JOINED
-        for engine in self._engines:
-            engine.state.sync_ended(roles.get(engine, Role.NONE), peers_joined=peers_joined)
-        for engine in due:
-            sharing.mark_synchronised(engine)
-            engine.steps.restart(comparable=not failed)  # With no gradients, a step changes nothing.
+        self._watch_for_drift(models, used_map)
+        if facts[RankFact.STEPPING] and self.any_had_backward and not failed:
+            self.group.owed_to_late_ranks = list(due)
+        self._end_steps(due, bool(failed), peers_joined=bool(facts[RankFact.JOINED]) and fact is not RankFact.JOINED)
 
     def _exchange_used_map(self, fact: RankFact | None) -> UsedMap:
         used_map, parts = self.group.new_used_map(), {}
@@ -83,25 +86,67 @@ class GroupSync:
                 part.facts[ModelFact.GONE] = 1
             else:
                 parts[engine] = part
+                part.facts[ModelFact.CHECKSUMS_WAIT] = slot.drift.must_wait
         with self._in_step_or_broken():
             self.reduction.describe(self.wanted, used_map, parts)
             for engine, part in parts.items():
-                self._used_here[engine], state = part.used > 0, engine.state
-                part.facts[ModelFact.WANTED] = engine in self.wanted
-                part.facts[ModelFact.OWED] = state.armed and state.accumulates_locally and part.used.any()
-                part.facts[ModelFact.PARTIAL] = engine.gradients.is_partial()
-                part.facts[ModelFact.ACCUMULATING] = engine in self._accumulating
-                part.steps.enter(engine.steps.steps)
-                part.learning_rates.enter(engine.steps.learning_rates)
+                self._describe(engine, part, fact)
+            used_map.facts[RankFact.NEW_OUTSIDE] = self.group.outside.has_news
             self.group.control.sum(Message.USED_MAP, used_map.words)
         return used_map
+
+    def _describe(self, engine: Engine, part: ModelMap, fact: RankFact | None) -> None:
+        state, gradients, facts = engine.state, engine.gradients, part.facts
+        self._used_here[engine] = part.used > 0
+        owed = state.armed and state.accumulates_locally and fact is not RankFact.PASSING
+        facts[ModelFact.WANTED] = engine in self.wanted
+        facts[ModelFact.OWED] = owed and part.used.any()
+        facts[ModelFact.PARTIAL] = gradients.is_partial()
+        facts[ModelFact.INHERITED] = gradients.may_hold_earlier_result
+        facts[ModelFact.STEPPING] = engine in self.stepping
+        facts[ModelFact.EDITED] = fact is RankFact.STEPPING and gradients.were_edited()
+        facts[ModelFact.UNFED] = fact is None and engine in self.wanted and gradients.got_nothing
+        engine.steps.describe(part)
+
+    def _found_hidden_writes(self, used_map: UsedMap) -> bool:
+        """Mark the gradients that were written through `.data`, which no version shows. Return whether there are any.
+
+        A rank that no backward fed may have done that. An earlier result looks the same, but is equal on all ranks.
+        """
+        found = False
+        for slot, part in zip(self.group.slots, used_map.models):
+            if part.facts[ModelFact.UNFED] and not part.facts[ModelFact.GONE] and (engine := slot.engine) is not None:
+                unused = np.flatnonzero((part.used == 0) & (part.trainable > 0) & (part.held > 0))
+                if len(unused):
+                    with self._in_step_or_broken():
+                        checksums = Checksums([engine.gradients.parameters[index].grad for index in unused])
+                        written = unused[differing(self.group.control, checksums.read())].tolist()
+                    engine.gradients.mark_nonzero(written)
+                    found = found or bool(written)
+        return found
+
+    def _watch_for_drift(self, models: list[tuple[ModelSlot, ModelMap]], used_map: UsedMap) -> None:
+        for slot, part in models:
+            counts = (part.is_due or part.facts[ModelFact.STEPPING]) and not part.facts[ModelFact.GONE]
+            if counts and (engine := slot.engine) is not None:
+                with self._in_step_or_broken():
+                    verdict = slot.drift.review(engine, part, used_map)
+                self.afterwards += [verdict] if verdict else []
+
+    def _end_steps(self, due: dict[Engine, ModelMap], failed: bool, peers_joined: bool) -> None:
+        roles = {e: Role.FULL if failed or part.facts[ModelFact.WANTED] else Role.FLUSHED for e, part in due.items()}
+        for engine in self._engines:
+            engine.state.sync_ended(roles.get(engine, Role.NONE), peers_joined=peers_joined)
+        for engine in due:
+            sharing.mark_synchronised(engine)
+            engine.steps.restart(comparable=not failed)  # With no gradients, a step changes nothing.
 
     def _average(self, due: dict[Engine, ModelMap], joined: int) -> None:
         used = {engine: part.used > 0 for engine, part in due.items()}
         for engine, chosen in sharing.assign(used).items():
             part = due[engine]
             if used[engine].any():
-                factors = scales(engine.divisor, part.used, self.group.control.size, joined)
+                factors = scales(engine.divisor, part.used - part.cleared, self.group.control.size, joined)
                 with self._in_step_or_broken():
                     self.reduction.average(engine, part, chosen, factors)
             result = SyncResult(used[engine], self._used_here[engine], part.trainable > 0)
@@ -124,3 +169,10 @@ class GroupSync:
         except BaseException as error:
             self.group.control.fail(f"A synchronisation broke off with {error!r}. Restart from a checkpoint.")
             raise
+
+
+def _review_overlap(slot: ModelSlot, part: ModelMap, used_map: UsedMap, completed: bool) -> None:
+    if used_map.facts[RankFact.SAW_COLLECTIVE]:
+        slot.overlap = Overlap.OFF
+    elif slot.overlap is Overlap.ON_TRIAL and completed and part.used.any():
+        slot.overlap = Overlap.ON

@@ -16,7 +16,9 @@ from gradpatch.comm.messages import Message
 from gradpatch.comm.used_map import UsedMap
 from gradpatch.errors import GradPatchError
 from gradpatch.options import Options
+from gradpatch.step.drift import DriftWatch
 from gradpatch.step.engine import Engine, Reduction
+from gradpatch.step.outside import OutsideParameters
 
 # Takes the group, and whether this rank must hold its gradients until backward has ended.
 StartReduction = Callable[["GroupState", bool], Reduction]
@@ -37,6 +39,7 @@ class ModelSlot:
     size: int
     reference: "weakref.ref[Engine]"
     overlap: Overlap
+    drift: DriftWatch
 
     @property
     def engine(self) -> Engine | None:
@@ -58,6 +61,9 @@ class GroupState:
         self.control = ControlGroup(group.rank(), group.size())
         self.start_reduction = start_reduction
         self.slots: list[ModelSlot] = []
+        self.outside = OutsideParameters()
+        self.syncs = 0
+        self.owed_to_late_ranks: list[Engine] = []  # The models whose gradients await a handover.
 
     @property
     def engines(self) -> list[Engine]:
@@ -95,7 +101,8 @@ class GroupState:
         self.vacate([any(gone) for gone in zip(*(theirs["gone"] for theirs in everyone))])
 
     def add(self, engine: Engine, overlap: Overlap) -> None:
-        self._set_slots([*self.slots, ModelSlot(len(engine.gradients.parameters), weakref.ref(engine), overlap)])
+        drift = DriftWatch(engine, self.control, self.outside)
+        self._set_slots([*self.slots, ModelSlot(len(engine.gradients.parameters), weakref.ref(engine), overlap, drift)])
 
     def vacate(self, gone: list[bool]) -> None:
         if any(gone):

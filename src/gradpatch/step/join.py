@@ -1,49 +1,70 @@
-"""A rank that has run out of data under `join()`. It takes part in the others' synchronisations with no gradients."""
+"""Training under `join()`. A rank that has run out of data takes part in the others' synchronisations."""
 
-from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 from torch.distributed.algorithms.join import Joinable
 from torch.optim import Optimizer
 
 from gradpatch.comm.used_map import RankFact
-from gradpatch.step import coordinator
+from gradpatch.step import coordinator, late
 from gradpatch.step.engine import Engine
+from gradpatch.step.groups import GroupState
 
 # The averages that such a rank has received, by the id of their parameter, until its optimizer has used them.
 _received: "WeakKeyDictionary[Engine, dict[int, Tensor]]" = WeakKeyDictionary()
 _loans: list[tuple[Optimizer, Engine, list[Tensor | None]]] = []
+# On a rank that still has data: a group's count of synchronisations when an iteration began, and a way to ask whether
+# any rank had run out by then. That may wait for the device.
+_iterations: "WeakKeyDictionary[GroupState, tuple[int, Callable[[], bool]]]" = WeakKeyDictionary()
+_awaiting_sync: "WeakSet[GroupState]" = WeakSet()
 
 
-def shadow_peers(engine: Engine) -> None:
+def shadow_peers(group: GroupState) -> None:
     """Match one synchronisation of the other ranks. This rank's own gradients are stale, and stay as they are."""
-    assert engine.group is not None
-    engines = engine.group.engines
-    stale = [other.gradients.swap(None) for other in engines]
+    engines = group.engines
+    stale = [engine.gradients.swap(None) for engine in engines]
     try:
-        for other in engines:
-            other.steps.excuse()
-        coordinator.take_part_without_backward(engine, RankFact.JOINED)
+        for engine in engines:
+            engine.steps.excuse()
+        late.take_part(group, RankFact.JOINED, [])
     finally:
-        _received[engine] = {id(p): p.grad for p in engine.gradients.parameters if p.grad is not None}
-        for other, gradients in reversed(list(zip(engines, stale))):
-            other.gradients.swap(gradients)
-            other.steps.excuse()
+        for engine in engines:
+            received = {id(p): p.grad for p in engine.gradients.parameters if p.grad is not None}
+            _received.setdefault(engine, {}).update(received)
+        for engine, gradients in reversed(list(zip(engines, stale))):
+            engine.gradients.swap(gradients)
+            engine.steps.excuse()
 
 
-def forget(engine: Engine) -> None:
-    _received.pop(engine, None)
+def iteration_began(group: GroupState, any_joined: Callable[[], bool]) -> None:
+    _iterations[group] = group.syncs, any_joined
+    _awaiting_sync.discard(group)
+
+
+def forward_armed(group: GroupState) -> None:
+    _awaiting_sync.add(group)
+
+
+def before_forward(group: GroupState) -> None:
+    """Release the ranks that have run out. They expect a synchronisation after each forward, and `b(a(x))` has none."""
+    for engine in group.engines:
+        _received.pop(engine, None)
+    if group in _awaiting_sync and group in _iterations:
+        _awaiting_sync.remove(group)
+        syncs, any_joined = _iterations[group]
+        if syncs == group.syncs and any_joined():
+            coordinator.take_part_without_backward(group, RankFact.PASSING, [])
 
 
 def lend_gradients(optimizer: Optimizer, engines: Sequence[Engine]) -> None:
     """Put the received averages in place for a ZeroRedundancyOptimizer, whose shard this rank must still update."""
-    if isinstance(optimizer, Joinable):
-        shadows = [engine for engine in engines if engine in _received]
-        received = {key: gradient for engine in shadows for key, gradient in _received.pop(engine).items()}
-        for engine in shadows:
-            stale = engine.gradients.swap([received.get(key) for key in engine.gradients.table.index_of])
-            _loans.append((optimizer, engine, stale))
+    shadows = [engine for engine in engines if engine in _received and isinstance(optimizer, Joinable)]
+    received = {key: gradient for engine in shadows for key, gradient in _received.pop(engine).items()}
+    for engine in shadows:
+        stale = engine.gradients.swap([received.get(key) for key in engine.gradients.table.index_of])
+        _loans.append((optimizer, engine, stale))
 
 
 def take_gradients_back(optimizer: Optimizer) -> None:

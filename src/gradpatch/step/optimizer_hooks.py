@@ -1,4 +1,4 @@
-"""The last check before weights move: no optimizer may step on gradients that the ranks do not share."""
+"""The hooks on every optimizer's step, which see to it that no step on local gradients goes unnoticed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +9,15 @@ from torch.utils.hooks import RemovableHandle
 
 from gradpatch._torch.autograd import NO_TASK, current_task
 from gradpatch._torch.dynamo import never_compiled
-from gradpatch.comm.messages import Message
-from gradpatch.comm.used_map import RankFact
-from gradpatch.errors import GradPatchError, some_of, warn
-from gradpatch.grads.values import fingerprint, is_nonzero
-from gradpatch.step import coordinator, join, refusals, sharing
+from gradpatch.comm.used_map import ModelFact, RankFact
+from gradpatch.step import coordinator, handover, join, late, outside, refusals, sharing
 from gradpatch.step.engine import Engine
-from gradpatch.step.groups import distributed_engines, group_states
-from gradpatch.step.state import Lifecycle, Phase
+from gradpatch.step.groups import GroupState, distributed_engines, group_states
+from gradpatch.step.state import Lifecycle
 
 _handles: list[RemovableHandle] = []
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Models = dict[GroupState, list[Engine]]
 
 
 def update() -> None:
@@ -33,92 +31,74 @@ def update() -> None:
 
 @never_compiled
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    engines = [
-        engine
-        for group in group_states()
-        if group.control.size > 1
-        for engine in group.engines
-        if engine.state.lifecycle is Lifecycle.ACTIVE and len(engine.steps.parameters_of(optimizer).indices)
-    ]
-    if not engines:
+    groups = [group for group in group_states() if group.control.size > 1]
+    if any(engine.options.compare_every for group in groups for engine in group.engines):
+        outside.note_step(optimizer, distributed_engines(), sum(group.syncs for group in groups))
+    if not (models := {group: engines for group in groups if (engines := _stepped_by(optimizer, group))}):
         return None
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _checked(kwargs["closure"], optimizer, engines)}
+        return args, {**kwargs, "closure": _checked(kwargs["closure"], optimizer, models)}
     if len(args) > 1 and callable(args[1]):  # The first is the optimizer itself.
-        return (args[0], _checked(args[1], optimizer, engines), *args[2:]), kwargs
-    _check_and_count(optimizer, engines)
+        return (args[0], _checked(args[1], optimizer, models), *args[2:]), kwargs
+    _check_and_count(optimizer, models)
     return None
 
 
 @never_compiled
 def _after_step(optimizer: Optimizer, *ignored: object) -> None:
     join.take_gradients_back(optimizer)
+    for engine in distributed_engines():
+        engine.steps.step_ended(optimizer)
 
 
-def _checked(closure: Callable[..., Any], optimizer: Optimizer, engines: list[Engine]) -> Callable[..., Any]:
+def _stepped_by(optimizer: Optimizer, group: GroupState) -> list[Engine]:
+    active = (engine for engine in group.engines if engine.state.lifecycle is Lifecycle.ACTIVE)
+    return [engine for engine in active if len(engine.steps.parameters_of(optimizer).indices)]
+
+
+def _checked(closure: Callable[..., Any], optimizer: Optimizer, models: Models) -> Callable[..., Any]:
     """The closure followed by the check, since it makes the gradients inside the step."""
 
     def closure_then_check(*args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
-        _check_and_count(optimizer, engines)
+        _check_and_count(optimizer, models)
         return loss
 
     return closure_then_check
 
 
 @never_compiled
-def _check_and_count(optimizer: Optimizer, engines: list[Engine]) -> None:
-    join.lend_gradients(optimizer, engines)
-    for engine in engines:
-        if engine.in_no_sync and not engine.state.armed:
-            engine.steps.excuse()  # Local SGD
-        else:
-            _check(optimizer, engine)
-        indices = engine.steps.count_step(optimizer).indices
-        engine.state.optimizer_stepped(own_parameters=sharing.any_unshared(engine, indices))
+def _check_and_count(optimizer: Optimizer, models: Models) -> None:
+    for group, engines in models.items():
+        if any(engine.steps.parameters_of(optimizer).in_step for engine in engines):
+            continue  # A subclass's step has called its base's.
+        join.lend_gradients(optimizer, engines)
+        handover.settle(group, handover.Arrival.STEPPING)
+        if shared := [engine for engine in engines if not _is_local_sgd(engine)]:
+            _require_a_finished_backward(shared)
+            if late.is_late(optimizer, group, shared):
+                late.take_part(group, RankFact.STEPPING, shared, optimizer)
+        for engine in engines:
+            _count(optimizer, engine)
 
 
-def _check(optimizer: Optimizer, engine: Engine) -> None:
-    state, gradients, stepped = engine.state, engine.gradients, engine.steps.parameters_of(optimizer)
-    if current_task() != NO_TASK and (state.armed or engine.running_sync is not None):
+def _is_local_sgd(engine: Engine) -> bool:
+    state = engine.state
+    return not state.armed and (engine.in_no_sync or (state.accumulates_locally and engine.steps.local_sgd_allowed))
+
+
+def _require_a_finished_backward(engines: list[Engine]) -> None:
+    if current_task() != NO_TASK and any(engine.state.armed or engine.running_sync is not None for engine in engines):
         raise refusals.optimizer_in_backward()
     coordinator.require_not_interrupted()
-    pending = gradients.pending(stepped.indices)
-    if not state.accumulates_locally:  # zero_grad(set_to_none=False) may have cleared them.
-        pending = [index for index in pending if is_nonzero(gradients.parameters[index].grad)]
-    follows_synchronisation = engine.steps.synchronised_before and not stepped.steps
-    if not follows_synchronisation and (state.phase is Phase.ARMED or gradients.unseen(stepped.indices)):
-        _join_late(engine)
-    if not pending:
-        return
-    names = some_of([gradients.table.names[index] for index in pending])
-    if not state.accumulates_locally:
-        raise GradPatchError(
-            f"The optimizer is about to step on gradients that were never synchronised: {names}. Their backward "
-            "did not go through a forward of the wrapper. Use gradpatch.backward(model, loss) for such a loss, "
-            "or clear them with zero_grad(). If the replicas are meant to differ, step inside model.no_sync()."
-        )
-    engine.steps.excuse()
-    if not engine.steps.warned_of_local_steps:
-        engine.steps.warned_of_local_steps = True
-        warn(
-            f"The optimizer is stepping on gradients from no_sync() that were never synchronised: {names}. The "
-            "replicas will differ. Run the last forward and backward before a step outside no_sync(). If this "
-            "is local SGD, step inside no_sync() to silence this warning."
-        )
 
 
-def _join_late(engine: Engine) -> None:
-    """Meet the other ranks, after a forward or with gradients but no backward. It raises if any of them had one."""
-    assert engine.group is not None
-    coordinator.take_part_without_backward(engine, RankFact.STEPPING)
-    engine.state.joined_late()
-    # Gradients can also be put in place by hand, from `autograd.grad`, or by compiled autograd.
-    unseen = engine.gradients.unmarked()
-    if len(set(engine.group.control.gather(Message.HAND_MADE_GRADIENTS, fingerprint(list(unseen.values()))))) > 1:
-        raise GradPatchError(
-            "The optimizer is about to step on gradients that differ between ranks and were never synchronised: no "
-            "backward delivered them. After setting .grad by hand, call gradpatch.backward(model, None). Switch "
-            "compiled autograd off."
-        )
-    engine.gradients.versions.record(unseen)
+def _count(optimizer: Optimizer, engine: Engine) -> None:
+    """Note the step for the next used map, with whatever is unusual about it."""
+    state, indices = engine.state, engine.steps.count_step(optimizer).indices
+    if _is_local_sgd(engine):
+        engine.steps.excuse()
+        engine.steps.note(ModelFact.LOCAL_SGD)
+    elif engine.gradients.pending(indices):
+        engine.steps.note(ModelFact.STEPPED_NO_SYNC if state.accumulates_locally else ModelFact.STEPPED_BYPASSED)
+    state.optimizer_stepped(own_parameters=sharing.any_unshared(engine, indices))

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.optim import Optimizer
 
+from gradpatch.comm.used_map import ModelFact, ModelMap
+
 
 @dataclass
 class OptimizerParameters:
@@ -17,10 +19,11 @@ class OptimizerParameters:
     indices: NDArray[np.intp]
     groups: list[int]  # Those of its parameter groups that hold some of the model.
     steps: int = 0
+    in_step: bool = False
 
 
 class OptimizerSteps:
-    """The steps and learning rates that this rank enters in the next used map, where they must equal the others'."""
+    """The steps, learning rates and oddities that this rank enters in the next used map. They only raise suspicions."""
 
     def __init__(self, index_of: Mapping[int, int]) -> None:
         self._index_of = index_of
@@ -28,8 +31,9 @@ class OptimizerSteps:
         self._rates: set[float] = set()
         self._most_steps = 0
         self._comparable = False
-        self.synchronised_before = False
-        self.warned_of_local_steps = False
+        self._facts: set[ModelFact] = set()
+        self._synchronised_before = False
+        self.local_sgd_allowed = False  # The user was warned of steps on gradients from no_sync(), and went on.
 
     def parameters_of(self, optimizer: Optimizer) -> OptimizerParameters:
         sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -46,12 +50,26 @@ class OptimizerSteps:
 
     def count_step(self, optimizer: Optimizer) -> OptimizerParameters:
         held = self.parameters_of(optimizer)
-        held.steps += 1
+        held.steps, held.in_step = held.steps + 1, True
         # The most and not the sum: optimizers that wrap others report one step twice, and not on every rank.
         self._most_steps = max(self._most_steps, held.steps)
         rates = (optimizer.param_groups[number].get("lr") for number in held.groups)
         self._rates.update(rate for rate in rates if isinstance(rate, float))  # Reading a tensor would wait for it.
         return held
+
+    def step_ended(self, optimizer: Optimizer) -> None:
+        if (held := self._by_optimizer.get(optimizer)) is not None:
+            held.in_step = False
+
+    def is_first_since_sync(self, optimizer: Optimizer) -> bool:
+        return self._synchronised_before and not self.parameters_of(optimizer).steps
+
+    def note(self, fact: ModelFact) -> None:
+        self._facts.add(fact)
+
+    def allow_local_sgd(self) -> None:
+        self.local_sgd_allowed = True
+        self._facts.add(ModelFact.LOCAL_SGD)
 
     def stepped_parameters(self) -> set[int]:
         return {index for held in self._by_optimizer.values() if held.steps for index in held.indices.tolist()}
@@ -62,20 +80,15 @@ class OptimizerSteps:
 
     def restart(self, comparable: bool) -> None:
         for held in self._by_optimizer.values():
-            held.steps = 0
+            held.steps, held.in_step = 0, False
         self._rates.clear()
+        self._facts.clear()
         self._most_steps = 0
-        self._comparable, self.synchronised_before = comparable, True
+        self._comparable, self._synchronised_before = comparable, True
 
-    @property
-    def steps(self) -> int | None:
-        return self._most_steps if self._comparable else None
-
-    @property
-    def learning_rates(self) -> int | None:
-        return hash(tuple(sorted(self._rates))) if self._rates and self._comparable else None
-
-    @property
-    def is_accumulating(self) -> bool:
-        """Whether an optimizer has stepped this model before, and not since the last synchronisation."""
-        return self.steps == 0 and any(len(held.indices) for held in self._by_optimizer.values())
+    def describe(self, part: ModelMap) -> None:
+        for fact in self._facts:
+            part.facts[fact] = 1
+        if self._comparable:
+            part.steps.enter(self._most_steps)
+            part.learning_rates.enter(hash(tuple(sorted(self._rates))) if self._rates else None)

@@ -42,20 +42,13 @@ def mark_synchronised(engine: Engine) -> None:
         sibling.gradients.mark_synchronised(list(pairs.values()))
 
 
-def holds_earlier_result(engine: Engine) -> bool:
-    """Whether some gradient holds the result of any model's synchronisation, which no optimizer has used yet."""
-    holders = [(engine, range(len(engine.gradients.parameters))), *((s, p.values()) for s, p in _siblings(engine))]
-    return any(
-        holder.gradients.versions.is_unchanged(index, holder.gradients.parameters[index].grad)
-        for holder, indices in holders
-        if holder.steps.is_accumulating
-        for index in indices
-    )
-
-
 def is_beside_local_pass(engine: Engine) -> bool:
     """Whether a model that shares parameters with this one is accumulating under no_sync()."""
     return any(sibling.state.accumulates_locally and not sibling.state.armed for sibling, _ in _siblings(engine))
+
+
+def any_in_no_sync(engine: Engine) -> bool:
+    return any(sibling.in_no_sync for sibling, _ in _siblings(engine))
 
 
 def any_unshared(engine: Engine, indices: NDArray[np.intp]) -> bool:

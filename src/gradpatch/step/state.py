@@ -45,6 +45,7 @@ class StepState:
     def __init__(self) -> None:
         self.phase, self.forward, self.lifecycle = Phase.IDLE, Forward.NONE, Lifecycle.ACTIVE
         self.in_forward = False
+        self.has_forwarded = False  # It has run a forward with gradients, as a loop past the wrapper never does.
         self.accumulates_locally = False  # Its local gradients come from no_sync(), not from bypassing the wrapper.
         self.stepped = False  # An optimizer has stepped it since its last synchronisation.
         self.peers_joined = False  # In the last synchronisation, some rank had run out of data under join().
@@ -67,7 +68,7 @@ class StepState:
     def forward_began(self, *, grad: bool, no_sync: bool) -> None:
         self.in_forward = True
         if grad:
-            self.forward = Forward.FRESH
+            self.forward, self.has_forwarded = Forward.FRESH, True
         if no_sync and self.phase is Phase.DEFERRED:  # A new accumulation begins, and must stay local.
             self.phase = Phase.IDLE
         if self.lifecycle is Lifecycle.SUPERSEDED:
@@ -84,13 +85,14 @@ class StepState:
     def output_reached(self, task: int) -> None:
         self._output_task = task
 
-    def parameter_reached(self, task: int, *, no_sync: bool, beside_local_pass: bool) -> bool:
+    def parameter_reached(self, task: int, *, no_sync: bool, beside_local_pass: bool, unasked: bool = False) -> bool:
         """Note that a backward has reached a parameter, and return whether that starts a synchronisation.
 
         `beside_local_pass` says that a model which shares parameters with this one is under no_sync(). Its backward
-        may reach them on some ranks only, so it must not start anything.
+        may reach them on some ranks only, so it must not start anything. `unasked` says that no forward is needed.
         """
-        if (self.armed and not beside_local_pass) or task == self._output_task:
+        due = self.armed or (unasked and not no_sync and self.lifecycle is Lifecycle.ACTIVE)
+        if (due and not beside_local_pass) or task == self._output_task:
             return True
         self.accumulates_locally |= no_sync or self.armed
         return False
@@ -116,7 +118,7 @@ class StepState:
 
     def joined_late(self) -> None:
         """Note that the ranks have met at an optimizer's step, and none of them had run a backward."""
-        self.phase = Phase.IDLE
+        self.phase, self.accumulates_locally = Phase.IDLE, False
 
     def optimizer_stepped(self, *, own_parameters: bool) -> None:
         """Note a step. No backward follows a forward once parameters have moved that no other model shares."""

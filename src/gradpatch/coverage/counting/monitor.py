@@ -14,7 +14,7 @@ from gradpatch.coverage.records import ModelRecord, ParameterRecord
 from gradpatch.coverage.report import Report
 from gradpatch.coverage.tracing.step_tracing import StepTracer
 from gradpatch.errors import GradPatchError, warn
-from gradpatch.options import Options
+from gradpatch.options import Options, as_globs
 from gradpatch.step.engine import SyncResult
 
 
@@ -54,7 +54,7 @@ class Monitor:
     def options(self, options: Options) -> None:
         self._options = options
         earlier_notes = self._notes
-        self._expected, self._notes = match_globs(options.expect_missing, self._spellings)
+        self._expected, self._notes = match_globs(as_globs(options.expect_missing), self._spellings)
         self._watched = ~np.array(self._expected, bool)
         if options.on_missing == "warn":
             self._watched &= ~self._warned

@@ -14,6 +14,7 @@ from gradpatch.engines.ddp import refusals
 from gradpatch.engines.ddp.bucket import Bucket
 from gradpatch.errors import GradPatchError
 
+_LOCAL_HOOKS = ("ddp_comm_hooks.post_localSGD_hook", "ddp_comm_hooks.debugging_hooks")
 _BUILT_IN = {"ALLREDUCE": default_hooks.allreduce_hook, "FP16_COMPRESS": default_hooks.fp16_compress_hook}
 
 
@@ -52,7 +53,8 @@ class CommHook:
         refusals.refuse_stepping_hook(function)
         self.function, self._state = function, state
         # Another hook may start collectives from its own threads, which would look like the model's.
-        self.starts_collectives_at_once = str(getattr(function, "__module__", "")).startswith("torch.")
+        self.starts_collectives_at_once = (module := str(getattr(function, "__module__", ""))).startswith("torch.")
+        self.keeps_gradients_local = module.endswith(_LOCAL_HOOKS)
 
     @classmethod
     def of(cls, wrapper: Any, name: str) -> "CommHook":

@@ -15,19 +15,20 @@ from gradpatch._torch.required import require_known_torch
 from gradpatch._torch.tensors import base_of
 from gradpatch.comm.gloo import recent_work
 from gradpatch.engines.ddp import refusals
+from gradpatch.engines.ddp.broadcast import broadcast_gradients
 from gradpatch.engines.ddp.comm_hook import CommHook
 from gradpatch.engines.ddp.reducer import Reducer
 from gradpatch.engines.ddp.reduction import DDPReduction
 from gradpatch.engines.ddp.wrapper import ForwardHook, restore_flags, retire_flags
 from gradpatch.grads.arrivals import unfrozen
+from gradpatch.grads.checksums import Checksums
 from gradpatch.grads.local import LocalGradients
 from gradpatch.grads.table import ParameterTable
-from gradpatch.grads.values import fingerprint
 from gradpatch.grads.weak import weakly
 from gradpatch.hooks import masked_average_hook
 from gradpatch.nesting import leaves_in
 from gradpatch.options import Options
-from gradpatch.step import coordinator, join, sharing
+from gradpatch.step import coordinator, handover, join, sharing
 from gradpatch.step.averaging import Divisor
 from gradpatch.step.engine import Engine
 from gradpatch.step.groups import GroupState, Overlap, distributed_engines, group_state_of
@@ -50,7 +51,8 @@ class DDPEngine(Engine):
         coordinator.abandon_interrupted()
         # DDP's reducer spells a top-level name with a leading dot.
         table = ParameterTable(wrapper.module, {name.removeprefix(".") for name in wrapper.parameters_to_ignore})
-        gradients = LocalGradients(table, hold_nodes=True, on_task=weakly(self._backward_reached_parameter))
+        reached, ended = weakly(self._backward_reached_parameter), weakly(self._backward_ended)
+        gradients = LocalGradients(table, hold_nodes=True, on_task=reached, on_backward_end=ended)
         super().__init__(gradients, options, group_state_of(wrapper.process_group, wrapper.device, DDPReduction))
         self.reducer = Reducer(wrapper, gradients, self.group.control)
         self.wrapper, self._on_outdated = weakref.ref(wrapper), on_outdated
@@ -66,7 +68,7 @@ class DDPEngine(Engine):
         newer = [parameter for parameter in table.parameters if id(parameter) not in equalised]
         self._description = {
             "their parameters' shapes, types or strides": self.reducer.layouts.digest(),
-            "the values of parameters that were replaced or added after wrapping": fingerprint(newer),
+            "the values of parameters that were replaced or added after wrapping": Checksums(newer).read().tolist(),
             "bucket_cap_mb": wrapper.bucket_bytes_cap,
         }
         try:
@@ -136,6 +138,10 @@ class DDPEngine(Engine):
         return (wrapper := self.wrapper()) is not None and bool(wrapper.will_sync_module_buffers())
 
     @property
+    def under_join(self) -> bool:
+        return ddp.is_under_join(self.wrapper())
+
+    @property
     def divisor(self) -> Divisor:
         if self._hook_asks_for_contributors or super().divisor is Divisor.CONTRIBUTORS:
             return Divisor.CONTRIBUTORS
@@ -159,6 +165,9 @@ class DDPEngine(Engine):
             self.reducer.hook, self._unread_hook_name = None if self._hook_asks_for_contributors else hook, ""
         coordinator.expect_backward(self)
 
+    def copy_gradients(self, source: int, receive: bool) -> None:
+        broadcast_gradients(self.reducer, source, receive)
+
     # The wrapper's forward
 
     @property
@@ -177,17 +186,24 @@ class DDPEngine(Engine):
         elif threading.get_ident() != self._training_thread:  # An evaluation beside training is none of our business.
             return
         self.serve(wrapper)
-        self.group.control.require_in_step()
-        coordinator.require_not_interrupted()
+        control, communicates = self.group.control, self.forward_communicates or self.under_join
+        if torch.is_grad_enabled():  # An evaluation needs no sound training step before it.
+            control.require_in_step()
+            coordinator.require_not_interrupted()
+        if communicates and control.failure is None:
+            coordinator.drop_interrupted()
+            handover.settle(self.group, handover.Arrival.MOVED_ON)
+        if self.under_join:
+            join.before_forward(self.group)
         self.state.forward_began(grad=torch.is_grad_enabled(), no_sync=self.in_no_sync)
         recent_work.clear()
-        join.forget(self)
         retire_flags(wrapper)
         self.gradients.note_failed_backward()
         while self._output_handles:
             self._output_handles.pop().remove()
-        with self.group.control.waiting_for("the broadcast of the model's buffers, at the start of forward"):
-            ddp.broadcast_buffers_early(wrapper)
+        if communicates and control.failure is None:
+            with control.waiting_for("the broadcast of the model's buffers, at the start of forward"):
+                ddp.broadcast_buffers_early(wrapper)
 
     def _after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:
         try:
@@ -217,15 +233,25 @@ class DDPEngine(Engine):
     def _backward_reached_parameter(self) -> None:
         coordinator.backward_reached_parameter(self)
 
+    def _backward_ended(self) -> None:
+        coordinator.backward_ended(self)
+
     # The calls that DDP makes to its reducer
 
     def arm(self) -> None:
         self.prepare_backward()
         self.state.arm()
+        self.gradients.remember_local_passes()
+        if self.under_join:
+            join.forward_armed(self.group)
 
     def shadow_peers(self) -> None:
         self.prepare_backward()
-        join.shadow_peers(self)
+        join.shadow_peers(self.group)
+
+    def active_ranks_counted(self, count: Callable[[], int]) -> None:
+        size = self.group.control.size
+        join.iteration_began(self.group, lambda: count() < size)
 
     def comm_hook_registered(self, name: str) -> None:
         self._unread_hook_name = name

@@ -34,6 +34,7 @@ class Layouts(list[Layout]):
         self._table = table
         self._forms = list(map(_form, table.parameters))
         self._addresses = _addresses(table.parameters)
+        self._misfits: list[tuple[str, nn.Parameter]] = []  # They do no harm while they are frozen.
 
     def digest(self) -> str:
         described = [(kind, tuple(layout.shape), layout.strides) for kind, layout in zip(self.kinds, self)]
@@ -43,19 +44,19 @@ class Layouts(list[Layout]):
         return list(map(_layout, self._table.parameters)) == self and not self._changed()
 
     def any_moved(self) -> bool:
-        """Whether a parameter has new memory, and so perhaps a new node. Raises if it no longer fits its slot."""
-        if (addresses := _addresses(self._table.parameters)) == self._addresses:
-            return False
-        if names := self._changed():
+        """Whether a parameter has new memory, and so perhaps a new node. Raises if one that learns fits no slot."""
+        addresses = _addresses(self._table.parameters)
+        if moved := addresses != self._addresses:
+            self._addresses, self._misfits = addresses, self._changed()
+        if names := [name for name, parameter in self._misfits if parameter.requires_grad]:
             raise GradPatchError(
                 f"The parameter {some_of(names)} was recast, moved or resized after gradpatch.patch, "
                 f"so it no longer fits its bucket. {PATCH_AGAIN}"
             )
-        self._addresses = addresses
-        return True
+        return moved
 
-    def _changed(self) -> list[str]:
-        return [name for (name, p), form in zip(self._table.named, self._forms) if _form(p) != form]
+    def _changed(self) -> list[tuple[str, nn.Parameter]]:
+        return [(name, p) for (name, p), form in zip(self._table.named, self._forms) if _form(p) != form]
 
 
 def _layout(parameter: Tensor) -> Layout:

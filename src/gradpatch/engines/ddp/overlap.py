@@ -22,6 +22,7 @@ class EarlyBuckets:
         self.saw_collective = False
         self.sent_before_collective: int | None = None  # Only for one on a group that carries buckets.
         self._group, self._passes, self._hold = group, passes, hold
+        self._sent_all = False
         self._readiness: dict[Engine, Readiness] = {}
         self._queue: deque[Engine] | None = None
         self._choice_is_in: Callable[[bool], bool] | None = None
@@ -51,6 +52,9 @@ class EarlyBuckets:
             readiness.stop()
 
     def send_the_rest(self, wanted: Collection[Engine]) -> None:
+        if self._sent_all:  # The used map is being exchanged again.
+            return
+        self._sent_all = True
         self._look_for_collectives()
         for readiness in self._readiness.values():
             readiness.update_ready_order()

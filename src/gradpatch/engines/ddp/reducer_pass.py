@@ -18,9 +18,9 @@ from gradpatch.comm.gloo import recent_work
 from gradpatch.comm.used_map import ModelMap
 from gradpatch.engines.ddp.bucket import Bucket
 from gradpatch.engines.ddp.reducer import Reducer
-from gradpatch.engines.ddp.sparse import mean_of_sparse
+from gradpatch.engines.ddp.sparse import sum_of_sparse
 from gradpatch.grads.aliases import write_all
-from gradpatch.grads.arrivals import SENT, UNUSED, USED
+from gradpatch.grads.arrivals import CLEARED, SENT, UNUSED, USED
 from gradpatch.grads.local import Mask
 from gradpatch.step.averaging import Divisor
 from gradpatch.step.engine import Scales
@@ -53,7 +53,7 @@ class ReducerPass:
         bucket = buckets[self.sent_early]
         gradients = [g if g is None or g.layout is _STRIDED else None for g in self._offers(bucket.members)]
         self._send(bucket, gradients, self.sent_early, last=bucket is buckets[-1])
-        marks[bucket.indices] = (marks[bucket.indices] != UNUSED) * SENT
+        marks[bucket.indices[marks[bucket.indices] == USED]] = SENT
         self.sent_early += 1
 
     def describe(self, part: ModelMap, after_backward: bool) -> None:
@@ -62,12 +62,14 @@ class ReducerPass:
         codes = [_ABSENT if (g := p.grad) is None else _DENSE if g.layout is _STRIDED else _SPARSE for p in parameters]
         kinds = np.frombuffer(bytes(codes), np.uint8)
         held = kinds != _ABSENT
+        self.reducer.gradients.local_passes.review_unchanged()
         if after_backward:
             self.reducer.gradients.mark_unseen(held)
         used = held & (marks != UNUSED)
         offered = used if self._only_used else held
         dense, sparse = offered & (kinds == _DENSE), offered & (kinds == _SPARSE)
         part.used[:] = part.trainable[:] = used
+        part.cleared[:], part.held[:] = used & (marks == CLEARED), held
         part.late[:] = sparse | (dense & (marks == USED))
         idle = np.flatnonzero(~used).tolist()
         part.trainable[idle] = [parameters[index].requires_grad for index in idle]
@@ -91,7 +93,8 @@ class ReducerPass:
         self._clean_up_hook(dense)
         if sparse := np.flatnonzero(chosen & ~dense).tolist():
             layouts = [reducer.layouts[index] for index in sparse]
-            means = mean_of_sparse(self._offers(sparse), layouts, reducer.process_group, self._control)
+            offers, control = self._offers(sparse), self._control
+            means = sum_of_sparse(offers, 1 / control.size, layouts, reducer.process_group, control)
             for index, mean in zip(sparse, means):
                 self._parameters[index].grad = mean * float(scales[index])
 

@@ -46,7 +46,8 @@ class DDPReduction:
         for engine in self._engines:
             if (part := parts.get(engine)) is not None:
                 self._passes[engine].describe(part, after_backward)
-                part.facts[ModelFact.HOOKED] = engine.reducer.hook is not None
+                part.facts[ModelFact.HOOKED] = (hook := engine.reducer.hook) is not None
+                part.facts[ModelFact.LOCAL_SGD] = hook is not None and hook.keeps_gradients_local
                 part.facts[ModelFact.SKIPS_BROADCAST] = not (engine.broadcasts_buffers or joined)
         if not self._control.is_separate:
             self._wait_for_comm_hooks()

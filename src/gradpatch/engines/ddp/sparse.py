@@ -11,16 +11,20 @@ from gradpatch.comm.messages import Message
 from gradpatch.engines.ddp.layouts import Layout
 
 
-def mean_of_sparse(
-    gradients: Sequence[Tensor | None], layouts: Sequence[Layout], group: dist.ProcessGroup, control: ControlGroup
+def sum_of_sparse(
+    gradients: Sequence[Tensor | None],
+    scale: float,
+    layouts: Sequence[Layout],
+    group: dist.ProcessGroup,
+    control: ControlGroup,
 ) -> list[Tensor]:
-    """For each entry, the mean over all ranks. Some rank has a gradient for each."""
+    """For each entry, the sum over all ranks of the scaled gradients. Some rank has a gradient for each."""
     mine = [None if gradient is None else gradient.coalesce() for gradient in gradients]
     forms = control.gather(
         Message.SPARSE_SIZES, [None if g is None else (g.sparse_dim(), len(g.values())) for g in mine]
     )
     with control.waiting_for("the sparse gradients of the other ranks"):
-        return [_sum_one(*entry, 1 / control.size, group) for entry in zip(mine, layouts, zip(*forms))]
+        return [_sum_one(*entry, scale, group) for entry in zip(mine, layouts, zip(*forms))]
 
 
 def _sum_one(

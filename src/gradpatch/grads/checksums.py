@@ -1,0 +1,85 @@
+"""Checksums of tensors' bits. They depend on each value's place, and never make the host wait for a GPU."""
+
+import functools
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradpatch.grads.values import has_memory
+
+ABSENT = -1
+_CHUNK = 1 << 20
+_ODD = 0x2545F4914F6CDD1D
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
+
+
+class Checksums:
+    """The checksums of some tensors as they are now. Those on a GPU are computed there, and arrive later."""
+
+    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
+        self._values = np.full(len(tensors), ABSENT, np.int64)
+        on_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+        for place, tensor in enumerate(tensors):
+            if tensor is None or (bits := _bits(tensor)) is None:
+                continue
+            if bits.is_cpu:
+                self._values[place] = zlib.crc32(bits.numpy().data)
+            else:
+                on_device[bits.device][place] = weighted_sum(bits)
+        self._copies = [(list(sums), *_start_copy(torch.stack(list(sums.values())))) for sums in on_device.values()]
+
+    @property
+    def ready(self) -> bool:
+        """Whether `read` would return without waiting."""
+        return all(event.query() for _, _, event in self._copies)
+
+    def read(self) -> NDArray[np.int64]:
+        """For each tensor a number that is not negative, or ABSENT if it is None or its bits cannot be read."""
+        while self._copies:
+            places, sums, event = self._copies.pop()
+            event.synchronize()
+            self._values[places] = sums.numpy() & np.iinfo(np.int64).max
+        return self._values
+
+
+def weighted_sum(bits: Tensor) -> Tensor:
+    """The checksum of a row of integers, on their device. Each weight is odd, so no change of one integer is lost."""
+    sums = ((chunk * _weights(chunk.device)[: len(chunk)]).sum() for chunk in bits.split(_CHUNK))
+    return functools.reduce(lambda total, part: total * _ODD + part, sums)
+
+
+def _bits(tensor: Tensor) -> Tensor | None:
+    tensor = tensor.detach()
+    if type(tensor) is not Tensor or tensor.is_meta or tensor.is_quantized or tensor.is_mkldnn:
+        return None
+    if tensor.layout is not torch.strided:
+        sparse = tensor.to_sparse_coo().coalesce()
+        return torch.cat([_as_integers(part).view(torch.uint8) for part in (sparse.indices(), sparse.values())])
+    return _as_integers(tensor) if has_memory(tensor) else None
+
+
+def _as_integers(dense: Tensor) -> Tensor:
+    values = dense.resolve_conj().resolve_neg().contiguous()
+    return values.as_strided([values.numel()], [1]).view(_INTEGER_OF_SIZE.get(values.itemsize, torch.int32))
+
+
+@functools.cache
+def _weights(device: torch.device) -> Tensor:
+    """Odd numbers that look random. They are made on the device, since a copy from the host would wait for it."""
+    weights = torch.arange(1, _CHUNK + 1, device=device)
+    for shift in (31, 27, 33):
+        weights = weights * _ODD
+        weights = weights ^ (weights >> shift)
+    return weights | 1
+
+
+def _start_copy(sums: Tensor) -> tuple[Tensor, Any]:
+    """Start a copy to the host, and return it with the event that marks its end."""
+    on_host, accelerator = sums.to("cpu", non_blocking=True), torch.get_device_module(sums.device.type)
+    return on_host, accelerator.current_stream(sums.device).record_event()

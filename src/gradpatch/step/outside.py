@@ -1,0 +1,97 @@
+"""The parameters that an optimizer steps and no patched wrapper holds, such as those of a loss module.
+
+They are compared between ranks only if they began equal, since those of expert parallelism differ on purpose.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradpatch.comm.control import ControlGroup
+from gradpatch.comm.messages import Message
+from gradpatch.grads.checksums import ABSENT, Checksums
+from gradpatch.step.engine import Engine
+
+
+class _Beginning:
+    """Some parameters of one optimizer, as they were before its first step on them."""
+
+    def __init__(self, named: list[tuple[str, Tensor]], synchronisations: int) -> None:
+        self.named, self.first_seen = named, synchronisations
+        self.lasts = False  # It was stepped again after a synchronisation, which a tensor made for one batch is not.
+        self.checksums = Checksums([parameter for _, parameter in named])
+        self.if_constant = Checksums([_filled_with_first_value(parameter) for _, parameter in named])
+
+
+# For each optimizer: the sizes of its groups, and the beginnings of its outside parameters.
+_optimizers: "weakref.WeakKeyDictionary[Optimizer, tuple[list[int], list[_Beginning]]]" = weakref.WeakKeyDictionary()
+
+
+def note_step(optimizer: Optimizer, engines: Sequence[Engine], synchronisations: int) -> None:
+    """Call before each step of any optimizer, with the number of synchronisations that this process has made."""
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    known_sizes, beginnings = _optimizers.get(optimizer, ([], []))
+    if sizes != known_sizes:
+        modules = (module for engine in engines if (module := engine.gradients.table.module()) is not None)
+        known = {id(parameter) for module in modules for parameter in module.parameters()}  # Ignored ones too.
+        known.update(id(parameter) for beginning in beginnings for _, parameter in beginning.named)
+        if named := [(name, parameter) for name, parameter in _named(optimizer) if id(parameter) not in known]:
+            beginnings = [*beginnings, _Beginning(named, synchronisations)]
+        _optimizers[optimizer] = sizes, beginnings
+    for beginning in beginnings:
+        beginning.lasts = beginning.lasts or (synchronisations != beginning.first_seen and beginning.checksums.ready)
+
+
+class OutsideParameters:
+    """Those that began equal on all ranks of one group, in an order that the ranks agree on."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.references: list[weakref.ref[Tensor]] = []
+        self.was_named = False  # A warning has said that they differ.
+        self._seen: weakref.WeakSet[_Beginning] = weakref.WeakSet()
+
+    @property
+    def has_news(self) -> bool:
+        return any(beginning not in self._seen for beginning in _lasting())
+
+    def agree(self, control: ControlGroup) -> None:
+        """Match them up by their first values, since each rank may have other optimizers. It is a collective."""
+        self._seen = weakref.WeakSet(lasting := _lasting())
+        mine, constant, namesakes = {}, set(), Counter[str]()
+        for beginning in lasting:
+            for (name, parameter), first, filled in zip(
+                beginning.named, beginning.checksums.read(), beginning.if_constant.read()
+            ):
+                if first != ABSENT:
+                    namesakes[likeness := f"{first} {parameter.numel()}"] += 1
+                    mine[key := f"{likeness} {namesakes[likeness]}"] = name, weakref.ref(parameter)
+                    constant.update([key] if first == filled else [])
+        everyone = list(map(set, control.gather(Message.OUTSIDE_PARAMETERS, list(mine))))
+        common = set.intersection(*everyone)
+        if common != set.union(*everyone):  # An expert's bias begins as zeros on all ranks, and that proves nothing.
+            common -= constant
+        self.names = [mine[key][0] for key in sorted(common)]
+        self.references = [mine[key][1] for key in sorted(common)]
+
+
+def _lasting() -> list[_Beginning]:
+    return [beginning for _, beginnings in _optimizers.values() for beginning in beginnings if beginning.lasts]
+
+
+def _named(optimizer: Optimizer) -> list[tuple[str, Tensor]]:
+    kind = type(optimizer).__name__
+    return [
+        (f"{kind}.param_groups[{number}][{place}] of shape {tuple(parameter.shape)}", parameter)
+        for number, group in enumerate(optimizer.param_groups)
+        for place, parameter in enumerate(group["params"])
+    ]
+
+
+def _filled_with_first_value(parameter: Tensor) -> Tensor | None:
+    values = parameter.detach()
+    plain = type(values) is Tensor and not values.is_sparse and values.numel()
+    return values.as_strided(values.shape, [0] * values.dim()) if plain else None
