@@ -187,6 +187,18 @@ def test_one_rank_may_step_on_no_gradients():
     on_reused_ranks(work)
 
 
+def test_a_rank_whose_shard_has_no_gradient_still_meets_the_others():
+    def work(rank):
+        model, _ = patched_layers("t a")
+        optimizer = torch.optim.SGD(getattr(model.module, "ta"[rank]).parameters())
+        for _ in range(2):
+            loss_of(model.module, "t", 0).backward()
+            optimizer.step()
+        return sorted(gradients_of(model.module))
+
+    assert on_ranks(work, group_timeout=5) == [["t.0.bias", "t.0.weight"]] * 2
+
+
 def test_gradients_that_are_reduced_to_the_rank_that_steps_them():
     def work(rank):
         model, _ = patched_layers("t a", compare_every=1)

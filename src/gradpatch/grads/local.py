@@ -42,9 +42,9 @@ class LocalGradients:
     def holds_any(self) -> bool:
         return any(parameter.grad is not None for parameter in self.parameters)
 
-    def any_replaced(self, indices: Any) -> bool:
-        """Whether any of these has a new tensor as its gradient, which no backward gave it."""
-        return not all(self.versions.is_same_tensor(*entry) for entry in self.unmarked(indices).items())
+    def replaced(self) -> list[int]:
+        """The parameters that have a new tensor as their gradient, which no backward gave them."""
+        return [i for i, gradient in self.unmarked().items() if not self.versions.is_same_tensor(i, gradient)]
 
     def held(self, indices: Iterable[int]) -> dict[int, Tensor]:
         parameters = self.parameters

@@ -40,11 +40,16 @@ def is_late(optimizer: Optimizer, group: GroupState, engines: Sequence[Engine]) 
         return False
     armed = any(e.state.armed for e in engines) and any(e.state.phase is Phase.ARMED for e in group.engines)
     backward_was_due = armed or any(engine.options.sync_on == "backward" for engine in engines)
-    stepped = [(engine.gradients, engine.steps.parameters_of(optimizer).indices.tolist()) for engine in engines]
     if all(one.get("lr") == 0 for one in optimizer.param_groups):
         # torch fills an optimizer's state by such a step on zeros of its own, perhaps on one rank.
-        return backward_was_due and not any(gradients.any_replaced(indices) for gradients, indices in stepped)
-    return backward_was_due or any(nonzero_norms(gradients.held(indices)) for gradients, indices in stepped)
+        return backward_was_due and not any(engine.gradients.replaced() for engine in engines)
+    return backward_was_due or any(_has_gradients_to_compare(optimizer, engine) for engine in engines)
+
+
+def _has_gradients_to_compare(optimizer: Optimizer, engine: Engine) -> bool:
+    """Whether any is not zero, of those that are stepped or new. A rank's shard may have none of the new ones."""
+    gradients, stepped = engine.gradients, engine.steps.parameters_of(optimizer).indices.tolist()
+    return bool(nonzero_norms(gradients.held({*stepped, *gradients.pending(), *gradients.replaced()})))
 
 
 def take_part(group: GroupState, fact: RankFact, engines: Sequence[Engine], optimizer: Optimizer | None = None) -> None:
