@@ -46,6 +46,11 @@ def storage_users(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(torch._C._storage_Use_Count, map(storage_address, tensors)))
 
 
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether nothing else can see its memory. A storage that cannot be resized is borrowed, as from NumPy."""
+    return torch._C._storage_Use_Count(storage_address(tensor)) == 1 and bool(tensor.untyped_storage().resizable())
+
+
 def have_own_storages(tensors: list[Tensor]) -> bool:
     """Whether these are distinct dense tensors, and nothing else refers to their storages."""
     try:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradpatch._torch.tensors import alias_with_own_storage, storage_users
+from gradpatch._torch.tensors import alias_with_own_storage, is_sole_owner, storage_users
 from gradpatch.engines.ddp.layouts import Layout
 from gradpatch.grads.values import is_plain
 
@@ -35,15 +35,17 @@ class BucketMemory:
             self._slots, self._loans = {}, {}
         slots: list[Tensor] = []
         offset = 0
-        for layout in layouts:
-            key = (offset, layout.shape, layout.strides) if len(slots) < large else None
-            if (slot := self._slots.get(key)) is None:
-                slot = self.flat.as_strided(layout.shape, layout.strides, offset)
-            if key is not None:
-                self._slots[key] = slot
+        for layout in layouts[:large]:
+            if (slot := self._slots.get(key := (offset, layout.shape, layout.strides))) is None:
+                slot = self._slots[key] = self.flat.as_strided(layout.shape, layout.strides, offset)
             slots.append(slot)
             offset += layout.numel
-        return slots
+        sizes = [layout.numel for layout in layouts[large:]]
+        pieces = self.flat[offset : offset + sum(sizes)].split_with_sizes(sizes)  # One call is enough for vectors.
+        return slots + [
+            piece if layout.strides == (1,) else piece.as_strided(layout.shape, layout.strides)
+            for piece, layout in zip(pieces, layouts[large:])
+        ]
 
     def lend(self, slot: Tensor, parameter: Tensor) -> bool:
         """Make the slot's memory the parameter's `.grad`, unless anything else can see the present one.
@@ -66,6 +68,4 @@ class BucketMemory:
 
 
 def _owns_its_memory(gradient: Tensor) -> bool:
-    if not is_plain(gradient) or gradient.requires_grad or storage_users([gradient]) != [1]:
-        return False
-    return bool(gradient.untyped_storage().resizable())  # The memory of a NumPy array, say, is not.
+    return is_plain(gradient) and not gradient.requires_grad and is_sole_owner(gradient)
