@@ -40,6 +40,7 @@ lint: $(VENV)/.full
 bench: $(VENV)/.full
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/comparison.py
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info

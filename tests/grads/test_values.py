@@ -24,6 +24,18 @@ def test_a_checksum_depends_on_each_value_and_on_its_place(dtype, checksum):
     assert len({checksum(tensor) for tensor in [values, *others]}) == 7
 
 
+@pytest.mark.parametrize("checksum", [on_the_host, as_on_a_gpu])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_small_changes_to_a_large_tensor(dtype, checksum):
+    values = torch.randn(40_000, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    changed = [values, -values, values.flip(0)]
+    for pair in [[1, 3], [1, 1022], [1, 2043], [5, -1], [-3, -1]]:
+        for change in (torch.neg, lambda two: two.flip(0)):
+            changed.append(values.clone())
+            changed[-1][pair] = change(values[pair])
+    assert len(set(map(checksum, changed))) == len(changed)
+
+
 def test_no_two_places_are_alike_on_a_gpu():
     assert len({as_on_a_gpu(row) for row in torch.eye(2000)}) == 2000
     halves = torch.randn(2, 1 << 20)

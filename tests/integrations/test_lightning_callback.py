@@ -2,6 +2,7 @@ import copy
 import csv
 import os
 import pickle
+import warnings
 import zipfile
 
 import pytest
@@ -14,7 +15,7 @@ pytest.importorskip("lightning")
 import lightning
 import pytorch_lightning
 from gradpatch.integrations.lightning import GradPatchCallback
-from lightning.pytorch.callbacks import BackboneFinetuning
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelPruning
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
@@ -258,12 +259,30 @@ trainer:
   use_distributed_sampler: false
   callbacks:
     - class_path: gradpatch.integrations.lightning.GradPatchCallback
-      init_args: {{average: contributors, patience: 7, on_missing: raise, expect_missing: ["net.idle.*"]}}
+      init_args: {{average: contributors, sync_on: backward, patience: 7, on_missing: raise, expect_missing: ["net.idle.*"]}}
 """
     )
     monkeypatch.setattr("sys.argv", ["train.py", "fit", "--config", str(tmp_path / "fit.yaml")])
     by_rank = on_ranks(lambda rank: weights(LightningCLI(FromConfig).model))
     assert_exact(by_rank, trained(8, average="contributors", dropped=DROPPED))
+
+
+@pytest.mark.parametrize("seeds_differ", [False, True])
+def test_pruning_that_rewinds_to_each_ranks_own_first_weights_is_named(seeds_differ):
+    """ModelPruning copies the weights that it rewinds to before DDP has made them equal."""
+
+    def work(rank):
+        module = Module()
+        with torch.no_grad():
+            for parameter in module.parameters():
+                parameter.add_(0.1 * rank * seeds_differ)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            pruning = ModelPruning("l1_unstructured", amount=0.2)
+            fit(module, range(3), [pruning, GradPatchCallback(compare_every=2)], max_epochs=2)
+        return ["pruned" in str(one.message) for one in caught if one.category is gradpatch.GradPatchWarning]
+
+    assert on_ranks(work) == [[True] * seeds_differ, []]
 
 
 def test_spawned_ranks_hand_their_report_back():

@@ -16,6 +16,7 @@ from gradpatch.grads.values import has_memory
 ABSENT = -1
 _CHUNK = 1 << 20
 _ODD = 0x2545F4914F6CDD1D
+_ROW = 1021  # Odd, so that negating a whole tensor flips an odd number of top bits in each row.
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
 
 
@@ -29,7 +30,7 @@ class Checksums:
             if tensor is None or (bits := _bits(tensor)) is None:
                 continue
             if bits.is_cpu:
-                self._values[place] = zlib.crc32(bits.numpy().data)
+                self._values[place] = _crc(bits.numpy().view(np.uint8))
             else:
                 on_device[bits.device][place] = weighted_sum(bits)
         self._copies = [(list(sums), *_start_copy(torch.stack(list(sums.values())))) for sums in on_device.values()]
@@ -52,6 +53,20 @@ def weighted_sum(bits: Tensor) -> Tensor:
     """The checksum of a row of integers, on their device. Each weight is odd, so no change of one integer is lost."""
     sums = ((chunk * _weights(chunk.device)[: len(chunk)]).sum() for chunk in bits.split(_CHUNK))
     return functools.reduce(lambda total, part: total * _ODD + part, sums)
+
+
+def _crc(data: NDArray[np.uint8]) -> int:
+    """The checksum on the host. A CRC is slower than memory, so that of a large tensor is taken of its margins."""
+    if (rows := len(data) // (8 * _ROW)) < 8:
+        return zlib.crc32(data.data)
+    table, rest = data[: 8 * _ROW * rows].view(np.uint64).reshape(rows, _ROW), data[8 * _ROW * rows :]
+    margins = np.concatenate([np.einsum("ij,j->i", table, _row_weights()), table.sum(axis=0)])
+    return zlib.crc32(rest.data, zlib.crc32(margins.data))
+
+
+@functools.cache
+def _row_weights() -> NDArray[np.uint64]:
+    return np.random.PCG64(0).random_raw(_ROW) | np.uint64(1)
 
 
 def _bits(tensor: Tensor) -> Tensor | None:
