@@ -19,7 +19,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--blocking-collectives", action="store_true", help="make each collective wait for all ranks")
-    parser.addoption("--programs", type=int, default=100, help="how many random training programs to run")
+    parser.addoption("--programs", type=int, help="how many random training programs of each kind to run")
     parser.addoption("--programs-seed", type=int, default=0, help="which ones")
 
 

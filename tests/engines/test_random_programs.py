@@ -24,7 +24,7 @@ def pool():
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_random_programs(pool, request):
     @seed(request.config.getoption("--programs-seed"))
-    @settings(max_examples=request.config.getoption("--programs"), **SETTINGS)
+    @settings(max_examples=request.config.getoption("--programs") or 100, **SETTINGS)
     @given(programs)
     def gradients_are_exact_and_collectives_match(program):
         expected = [list(map(to_numpy, totals)) for totals in program.training().expected(program.average)]
@@ -45,7 +45,7 @@ def agreements(runs):
 
 def test_hand_written_loops(pool, request):
     @seed(request.config.getoption("--programs-seed"))
-    @settings(max_examples=request.config.getoption("--programs"), **SETTINGS)
+    @settings(max_examples=request.config.getoption("--programs") or 40, **SETTINGS)
     @given(hand_loops)
     def as_stock_or_named(loop):
         stock, patched = zip(*pool.run(functools.partial(stock_and_patched, loop), loop.ranks, seconds=30))

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import gradpatch
 from gradpatch import GradPatchError
 from support.pool import on_reused_ranks
-from support.ranks import assert_replicas_equal
+from support.ranks import assert_replicas_equal, on_ranks
 from support.reference import (
     SMALL_BUCKETS,
     WIDTH,

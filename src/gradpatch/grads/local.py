@@ -60,7 +60,7 @@ class LocalGradients:
         marks = self.arrivals.marks
         return self.held(np.arange(len(marks))[indices][_is_unmarked(marks[indices])].tolist())
 
-    def unseen(self, indices: Any, in_place: bool = False) -> list[int]:
+    def _unseen(self, indices: Any, in_place: bool) -> list[int]:
         """Those of these parameters that have a new gradient although no hook saw one."""
         versions, reached = self.versions, self.arrivals.log.undefined
         return [
@@ -77,7 +77,7 @@ class LocalGradients:
         """Count as used what a kernel or the user wrote, and what came through a node that had no hook."""
         marks = self.arrivals.marks
         if unmarked := np.flatnonzero(held & _is_unmarked(marks)).tolist():
-            marks[self.unseen(unmarked, in_place=self.got_nothing)] = USED
+            marks[self._unseen(unmarked, in_place=self.got_nothing)] = USED
             marks[self.arrivals.attach(index for index in unmarked if self.parameters[index].requires_grad)] = USED
 
     def mark_nonzero(self, indices: list[int]) -> None:
@@ -118,7 +118,7 @@ class LocalGradients:
         return any(self.versions.is_same_tensor(*entry) for entry in grown.items())
 
     def remember_values(self, skip: Collection[int]) -> None:
-        """Note what `.grad` holds before a backward, so that `unseen` can tell whether a kernel added to it."""
+        """Note what `.grad` holds before a backward, so that `mark_unseen` can tell whether a kernel added to it."""
         reached = self.arrivals.log.undefined
         self.versions.remember_values({i: g for i, g in self.unmarked().items() if i not in reached}, skip)
 

@@ -91,7 +91,7 @@ _lock = threading.RLock()  # The autograd engine has a thread for each device.
 
 
 def expect_backward(engine: Engine) -> None:
-    """Call before a backward may change `.grad`. Counting contributors exactly can depend on what it held."""
+    """Note what `.grad` holds, before a backward changes it. Counting contributors exactly can depend on that."""
     if engine.under_join and not engine.gradients.in_backward:
         engine.gradients.remember_earlier_results()
     if engine.divisor is Divisor.CONTRIBUTORS:

@@ -30,7 +30,7 @@ from gradpatch.step.state import Role
 
 
 class GroupSync:
-    """Make it before backward changes any gradient, and `finish` it once backward has ended."""
+    """One group's part in a synchronisation. Make it as backward begins, and `finish` it once that has ended."""
 
     def __init__(self, group: GroupState, hold: bool) -> None:
         self.group = group

@@ -35,7 +35,7 @@ _SOURCES = {
 
 
 def is_late(optimizer: Optimizer, group: GroupState, engines: Sequence[Engine]) -> bool:
-    """Whether this step must meet the other ranks. One after a synchronisation must not: they may step no such one."""
+    """Whether this step must meet the other ranks. One after a synchronisation must not: theirs may differ."""
     if any(engine.steps.is_first_since_sync(optimizer) and engine.gradients.holds_any() for engine in engines):
         return False
     armed = any(e.state.armed for e in engines) and any(e.state.phase is Phase.ARMED for e in group.engines)

@@ -31,7 +31,7 @@ _optimizers: "weakref.WeakKeyDictionary[Optimizer, tuple[list[int], list[_Beginn
 
 
 def note_step(optimizer: Optimizer, engines: Sequence[Engine], synchronisations: int) -> None:
-    """Call before each step of any optimizer, with the number of synchronisations that this process has made."""
+    """Note any optimizer's coming step. `synchronisations` counts those that this process has made."""
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     known_sizes, beginnings = _optimizers.get(optimizer, ([], []))
     if sizes != known_sizes:

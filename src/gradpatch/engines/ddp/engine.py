@@ -35,7 +35,7 @@ from gradpatch.step.groups import GroupState, Overlap, distributed_engines, grou
 
 
 class DDPEngine(Engine):
-    """Making one is a collective. The wrapper owns it, through the reducer that stands in for DDP's.
+    """Serves one DDP wrapper, which owns it through the reducer that stands in for DDP's. Making one is a collective.
 
     It calls `on_outdated` with the wrapper and the options when that needs a new engine.
     """

@@ -31,7 +31,7 @@ _SENDING = "the other ranks to take a bucket of gradients"
 
 
 class ReducerPass:
-    """Make it before backward fills `.grad`. As under DDP, a bucket's result is the mean over all ranks."""
+    """One use of a `Reducer`, made before backward fills `.grad`. A bucket's result is the mean over all ranks."""
 
     def __init__(self, reducer: Reducer, divisor: Divisor) -> None:
         self.reducer = reducer
