@@ -259,7 +259,7 @@ trainer:
   use_distributed_sampler: false
   callbacks:
     - class_path: gradpatch.integrations.lightning.GradPatchCallback
-      init_args: {{average: contributors, sync_on: backward, patience: 7, on_missing: raise, expect_missing: ["net.idle.*"]}}
+      init_args: {{average: contributors, sync_on: backward, on_missing: raise, expect_missing: ["net.idle.*"]}}
 """
     )
     monkeypatch.setattr("sys.argv", ["train.py", "fit", "--config", str(tmp_path / "fit.yaml")])

@@ -191,12 +191,12 @@ def test_a_rank_whose_shard_has_no_gradient_still_meets_the_others():
     def work(rank):
         model, _ = patched_layers("t a")
         optimizer = torch.optim.SGD(getattr(model.module, "ta"[rank]).parameters())
-        for _ in range(2):
-            loss_of(model.module, "t", 0).backward()
-            optimizer.step()
-        return sorted(gradients_of(model.module))
+        before = model.module.t[0].bias.clone()
+        loss_of(model.module, "t", 0).backward()
+        optimizer.step()
+        return torch.equal(model.module.t[0].bias, before)
 
-    assert on_ranks(work, group_timeout=5) == [["t.0.bias", "t.0.weight"]] * 2
+    assert on_ranks(work, group_timeout=5) == [False, True]
 
 
 def test_gradients_that_are_reduced_to_the_rank_that_steps_them():

@@ -18,6 +18,7 @@ _NEEDED = (
     "_foreach_norm",
     "autograd.Variable._execution_engine.queue_callback",
     "autograd._is_checkpoint_valid",
+    "autograd._unsafe_preserve_version_counter",
 )
 
 

@@ -1,9 +1,10 @@
 """The internals of tensors, their storages, and the modules that hold them."""
 
+import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +25,16 @@ def norms_of_all(tensors: list[Tensor]) -> list[Tensor]:
 
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # It grows with each change in place.
+
+
+@contextlib.contextmanager
+def versions_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Hide changes in place from autograd, which may have saved these tensors."""
+    with contextlib.ExitStack() as stack:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+        yield
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

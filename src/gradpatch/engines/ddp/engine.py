@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradpatch._torch import ddp
 from gradpatch._torch.dynamo import uncompiled
 from gradpatch._torch.required import require_known_torch
-from gradpatch._torch.tensors import base_of
+from gradpatch._torch.tensors import base_of, versions_kept
 from gradpatch.comm.gloo import recent_work
 from gradpatch.engines.ddp import refusals
 from gradpatch.engines.ddp.broadcast import broadcast_gradients
@@ -151,7 +151,8 @@ class DDPEngine(Engine):
         if (wrapper := self.wrapper()) is None:
             return
         if skipped_forward:
-            with torch.enable_grad():
+            # A loss from past the wrapper has saved the buffers, and an older torch's broadcast bumps their versions.
+            with torch.enable_grad(), versions_kept(wrapper.buffers()):
                 self._before_forward(wrapper)
                 self.state.forward_ended(grad=False, no_sync=self.in_no_sync)  # It leaves no gradient.
                 ddp.run_empty_forward(wrapper)
