@@ -37,8 +37,9 @@ def test_a_call_on_one_rank_alone_is_named_on_all(call, words, models, control, 
     monkeypatch.setenv("GRADPATCH_CENSUS", control)
 
     def work(rank):
-        # On DDP's own group, a bucket that left early would meet the message, and only the backend could see that.
-        model, *_ = [patched_layers(overlap=control == "gloo")[0] for _ in range(models)]
+        # A lone model's bucket would leave before any message, and could block or meet one.
+        patched = [patched_layers(overlap=models > 1)[0] for _ in range(models)]
+        model = patched[0]
         for _ in range(2):
             loss_of(model, "ta", rank).backward()
         with pytest.raises(GradPatchError, match=rf"different places.* 1 of 2 came to call gradpatch\.{words}") as info:

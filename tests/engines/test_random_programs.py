@@ -56,7 +56,7 @@ def test_hand_written_loops(pool, request):
             for (want, want_kept, _), (got, got_kept, _) in zip(stock, patched):
                 np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-9)
                 np.testing.assert_allclose(got_kept, want_kept, rtol=1e-9, atol=1e-9)
-        elif not any(agreements(patched)[-loop.compare_every - 1 :]) or said:
+        elif not any(agreements(patched)[-loop.compare_every - 2 :]) or said:
             event("the replicas drift")
             assert said
 

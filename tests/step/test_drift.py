@@ -62,12 +62,12 @@ def test_one_warning_gives_the_parameter_the_rank_and_the_steps():
         return said_in(model, optimizer, rank, 25, lambda step: (step, rank) == (12, 0) and swap_two_values(model))
 
     ((step, message),), *others = on_reused_ranks(work, 3)
-    assert (step, others) == (15, [[], []])
+    assert (step, others) == (16, [[], []])
     assert re.search(r"in 'b.0.bias'. Rank 0 stands .* agreed at step 10 and differ at step 15.* likely", message)
 
 
-@pytest.mark.parametrize(("compare_every", "steps"), [(100, [1]), (0, [])])
-def test_weights_that_one_rank_has_loaded_are_named_in_the_first_step(compare_every, steps):
+@pytest.mark.parametrize(("compare_every", "steps"), [(100, [2]), (0, [])])
+def test_weights_that_one_rank_has_loaded_are_named_at_once(compare_every, steps):
     def work(rank):
         model, optimizer = patched_layers(compare_every=compare_every)
         if rank == 0:
@@ -93,7 +93,7 @@ def test_checksums_on_a_gpu_are_read_only_once_they_are_ready_on_all_ranks(monke
 
     monkeypatch.setattr(drift, "Checksums", OnTheirWay)
     (((step, message),), _) = on_ranks(work)
-    assert step == 7 and "differ at step 5" in message
+    assert step == 9 and "differ at step 5" in message
 
 
 def test_a_sound_loop_that_always_looks_suspicious_is_compared_less_and_less(monkeypatch):
@@ -131,7 +131,7 @@ def test_a_learning_rate_that_cannot_be_read_cheaply(rate):
         model, optimizer = patched_layers(compare_every=4, lr=rate(0.1 + rank))
         return [step for step, _ in said_in(model, optimizer, rank, 9)]
 
-    assert on_reused_ranks(work) == [[4], []]
+    assert on_reused_ranks(work) == [[5], []]
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
@@ -143,7 +143,7 @@ def test_an_optimizers_state_after_an_uneven_join(kind):
             assert not said_in(model, optimizer, rank, 2 + 5 * rank)
         return [(step, "join() ended unevenly" in message) for step, message in said_in(model, optimizer, rank, 5)]
 
-    assert on_reused_ranks(work)[0] == ([(2, True)] if kind is torch.optim.Adam else [])
+    assert on_reused_ranks(work)[0] == ([(3, True)] if kind is torch.optim.Adam else [])
 
 
 # Parameters outside the wrapper
@@ -160,7 +160,17 @@ def test_a_trainable_loss_is_named(own_optimizer):
         return said_in(model, optimizer, rank, 6, lambda _: extra.step(), lambda loss: (loss * scale).sum())
 
     ((step, message),), _ = on_reused_ranks(work)
-    assert step == 3 and "of shape (1,)" in message and "outside it" in message and "0.weight" not in message
+    assert step == 4 and "of shape (1,)" in message and "outside it" in message and "0.weight" not in message
+
+
+def test_a_temperature_is_named_beside_one_ranks_own_probe():
+    def work(rank):
+        model, optimizer = patched_layers()
+        optimizer.add_param_group({"params": [scale := nn.Parameter(torch.ones(()))]})
+        probe = torch.optim.SGD(nn.Linear(2, 2).parameters())
+        return len(said_in(model, optimizer, rank, 6, lambda _: rank or probe.step(), lambda loss: loss * scale))
+
+    assert on_reused_ranks(work) == [1, 0]
 
 
 def test_experts_that_never_were_equal_and_tensors_made_for_one_batch_are_left_alone():
@@ -197,6 +207,25 @@ def test_ignored_and_frozen_parameters_may_differ():
     assert on_reused_ranks(work) == [[], []]
 
 
+def test_weights_that_each_rank_perturbs_for_its_backward_and_then_restores():
+    def work(rank):
+        model, optimizer = patched_layers(compare_every=2)
+        bias, steps = model.module.t[0].bias, []
+        for step in range(1, 10):
+            saved = bias.data.clone()
+            bias.data += rank
+            with warnings_said() as said:
+                loss_of(model, "tabc", rank).backward()
+                bias.data.copy_(saved)
+                optimizer.step()
+            steps += [step] * len(said)
+            if (step, rank) == (5, 1):
+                swap_two_values(model)
+        return steps
+
+    assert on_reused_ranks(work) == [[8], []]  # The comparison of step 7, confirmed.
+
+
 def test_after_local_sgd_they_are_watched_again_once_they_agree():
     def work(rank):
         model, optimizer = patched_layers(compare_every=1)
@@ -205,7 +234,7 @@ def test_after_local_sgd_they_are_watched_again_once_they_agree():
         assert not said_in(model, optimizer, rank, 2)
         for parameter in model.parameters():
             dist.broadcast(parameter.detach(), 0)
-        return len(said_in(model, optimizer, rank, 3, lambda step: (step, rank) == (1, 1) and swap_two_values(model)))
+        return len(said_in(model, optimizer, rank, 4, lambda step: (step, rank) == (1, 1) and swap_two_values(model)))
 
     assert on_reused_ranks(work) == [1, 0]
 

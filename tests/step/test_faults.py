@@ -202,7 +202,8 @@ def test_an_evaluation_after_ctrl_c_in_backward(buffers):
         module = Layers("t a b c", **({"norm": nn.BatchNorm1d(WIDTH)} if buffers else {}))
         model = gradpatch.patch(DistributedDataParallel(module, **SMALL_BUCKETS))
         train(model, torch.optim.SGD(model.parameters(), lr=0.1), rank)
-        getattr(module, "tb"[rank])[0].weight.register_hook(interrupt)  # So they have sent different buckets.
+        # The buffers' broadcast must pair up although the ranks have sent different buckets.
+        getattr(module, "tb"[rank * buffers])[0].weight.register_hook(interrupt)
         with pytest.raises(KeyboardInterrupt):
             loss_of(model, "tabc", rank).backward()
         with torch.no_grad():

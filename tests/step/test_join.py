@@ -189,6 +189,20 @@ def test_several_forwards_for_one_backward(route, passes):
     on_ranks(work, 3, group_timeout=10)
 
 
+def test_a_regulariser_with_a_step_of_its_own():
+    def work(rank):
+        model, optimizer = patched_layers("t")
+        with model.join():
+            for step in range(1 + 2 * rank):
+                for loss in (lambda: size_of(model.module.t[0].weight), lambda step=step: loss_of(model, "t", step)):
+                    optimizer.zero_grad()
+                    loss().backward()
+                    optimizer.step()
+        assert_replicas_equal(model)
+
+    on_ranks(work, group_timeout=10)
+
+
 def test_a_rank_skips_backward_while_another_has_finished():
     def work(rank):
         model, optimizer = patched_layers("t")

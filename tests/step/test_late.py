@@ -144,7 +144,7 @@ def test_a_generator_and_its_critic_may_each_lack_a_backward():
         for step in range(6):
             fakes = {r: generator(Layers.through, "ta", torch.full((1, WIDTH), r + 1.0)) for r in ranks}
             for turn, cut in [(1, torch.detach), (0, torch.clone)]:
-                models.zero_grad()
+                models[turn].zero_grad()  # As in DCGAN, the critic keeps its gradients while the generator trains.
                 for rank, fake in fakes.items():
                     loss = size_of(critic(Layers.through, "tb", cut(fake))) / len(ranks)
                     if rank != (step + turn) % 3:
@@ -156,6 +156,89 @@ def test_a_generator_and_its_critic_may_each_lack_a_backward():
     def work(rank):
         plain = pair()
         assert_close(play(wrap_each(copy.deepcopy(plain), {}), [rank]), play(plain, range(2)))
+
+    on_reused_ranks(work)
+
+
+@pytest.mark.parametrize("wrappers", [1, 2])
+def test_two_optimizers_that_each_follow_a_backward_of_their_own(wrappers):
+    """With two wrappers, both forwards come first, as for an actor and its critic."""
+
+    def play(models, ranks):
+        parts = (
+            list(models) if wrappers == 2 else [getattr(models[0], "module", models[0]).get_submodule(n) for n in "ab"]
+        )
+        optimizers = [torch.optim.SGD(part.parameters(), lr=0.1, momentum=0.5) for part in parts]
+        for step in range(5):
+            losses = (
+                [[loss_of(model, "ta", step + rank) for rank in ranks] for model in models] if wrappers == 2 else None
+            )
+            for turn, optimizer in enumerate(optimizers):
+                optimizer.zero_grad()
+                mine = losses[turn] if losses else [loss_of(models[0], "ab"[turn], step + rank) for rank in ranks]
+                for rank, loss in zip(ranks, mine):
+                    if rank != (step + turn) % 3:
+                        (loss / len(ranks)).backward()
+                optimizer.step()
+        return list(models.parameters())
+
+    def work(rank):
+        plain = pair()
+        assert_close(play(wrap_each(copy.deepcopy(plain), {}), [rank]), play(plain, range(2)))
+
+    on_ranks(work, group_timeout=10)
+
+
+def test_a_fused_optimizers_overflow_does_not_reach_a_late_ranks_weights():
+    def work(rank):
+        model, _ = patched_layers("t")
+        optimizer, scaler = torch.optim.Adam(model.parameters(), fused=True), torch.amp.GradScaler("cpu")
+        loss_of(model, "t", rank).backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        loss = scaler.scale(loss_of(model, "t", rank) * float("inf"))
+        with pytest.raises(GradPatchError, match="overflow"):
+            rank or loss.backward()
+            scaler.step(optimizer)
+        assert_replicas_equal(model)
+
+    on_reused_ranks(work)
+
+
+def test_each_call_of_a_closure_may_skip_backward():
+    def work(rank):
+        model, calls = patched_layers("t")[0], itertools.count()
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4, tolerance_change=0, tolerance_grad=0)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = loss_of(model, "t", 0)
+            if next(calls) % 3 != rank:
+                loss.backward()
+            return loss
+
+        optimizer.step(closure)
+        assert_replicas_equal(model)
+        return next(calls)
+
+    assert on_ranks(work, group_timeout=10) == [4, 4]
+
+
+@pytest.mark.parametrize("averages", [True, False])
+def test_an_optimizer_that_may_average_by_itself_is_judged_by_the_weights(averages):
+    def average(optimizer, *ignored):
+        for parameter in optimizer.param_groups[0]["params"] if averages else ():
+            dist.all_reduce(parameter.grad.div_(2))
+
+    def work(rank):
+        model, optimizer = patched_layers("t")
+        optimizer.register_step_pre_hook(average)
+        with contextlib.nullcontext() if averages else pytest.raises(GradPatchError, match=r"has stepped.*sync_on"):
+            for _ in range(3):
+                optimizer.zero_grad()
+                loss_of(model.module, "t", rank).backward()
+                optimizer.step()
+            assert_replicas_equal(model)
 
     on_reused_ranks(work)
 

@@ -2,7 +2,16 @@
 
 import pytest
 
-from gradpatch.step.state import Forward, Lifecycle, Phase, Role, StepState, in_peers_backward, skipped_forward
+from gradpatch.step.state import (
+    Forward,
+    Lifecycle,
+    Phase,
+    Role,
+    StepState,
+    backward_is_due,
+    in_peers_backward,
+    skipped_forward,
+)
 
 TASK = 7
 
@@ -158,3 +167,10 @@ def test_which_forwards_were_skipped(models, has_loss, skipped):
 )
 def test_which_models_the_peers_backward_reaches(models, reached, known):
     assert in_peers_backward([after(*events) for events in models]) == (reached, known)
+
+
+def test_a_deferred_model_awaits_the_peers_backward_only_if_all_ranks_armed_it_or_a_new_forward_has_run():
+    everywhere = after(forward, lambda state: state.sync_ended(Role.NONE, armed_everywhere=True))
+    here = after(forward, passed_by)
+    cases = [([everywhere], []), ([here], []), ([here], [after(forward)]), ([after()], [after(forward)])]
+    assert [backward_is_due(stepped, stepped + others) for stepped, others in cases] == [True, False, True, False]

@@ -82,14 +82,18 @@ def test_the_default_takes_such_a_loss_through_gradpatch_backward_also_with_buff
     Training(module, lambda turn: turn.backward(bypassing_loss(turn), explicit=True)).check()
 
 
-def test_a_rank_that_skips_everything_and_steps_takes_part():
+@pytest.mark.parametrize("through_wrapper", [False, True])
+def test_a_rank_that_skips_everything_and_steps_takes_part(through_wrapper):
     def work(rank):
-        model, optimizer = patched_layers(sync_on="backward")
+        module = Layers("t a", norm=nn.BatchNorm1d(WIDTH))
+        model = gradpatch.patch(DistributedDataParallel(module), sync_on="backward")
+        optimizer, runner = torch.optim.SGD(model.parameters()), model if through_wrapper else module
+        loss_of(runner, "t", 0).backward()
         for step in range(4):
             optimizer.zero_grad()
             want = mean_gradients(model.module, [("ta", step)], divisor=2)
             if rank == step % 2:
-                loss_of(model.module, "ta", step).backward()
+                loss_of(runner, "ta", step).backward()
             optimizer.step()
             assert_close(gradients_of(model.module), want)
 

@@ -39,7 +39,7 @@ class HandLoop:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                for step in range(self.fault_step + self.compare_every + 2):
+                for step in range(self.fault_step + self.compare_every + 3):
                     run.train(step)
                     history.append(nn.utils.parameters_to_vector(run.parameters).detach().numpy())
             except gradpatch.GradPatchError as error:

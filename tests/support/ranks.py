@@ -98,7 +98,9 @@ def answer(work):
     """What `collect` expects from a rank. A warning of drift or of a dropped step fails it, unless it is caught."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", "The replicas have drifted|The optimizer is about|Backward ended in")
+            warnings.filterwarnings(
+                "error", "The replicas have drifted|The optimizer (is about|has stepped)|Backward ended in"
+            )
             return pickle.dumps((None, work()))
     except BaseException:
         return pickle.dumps((traceback.format_exc(), None))

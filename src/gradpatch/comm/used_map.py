@@ -44,6 +44,7 @@ class ModelFact(IntEnum):
     STEPPED_NO_SYNC = 11  # Since then, it was stepped outside no_sync() on gradients from inside.
     CHECKSUMS_WAIT = 12  # Reading its checksums now would wait for a GPU.
     UNFED = 13  # It is wanted, and no backward has given it a gradient on this rank.
+    ARMED = 14  # It awaits a synchronised backward.
 
 
 class AllEqual:

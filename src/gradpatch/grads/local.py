@@ -98,9 +98,14 @@ class LocalGradients:
         if self._at_forward is None and self.arrivals.marks.any() and not self.in_backward:
             self._at_forward = Snapshot(self.held(range(len(self.parameters))))
 
-    def were_edited(self) -> bool:
-        """Whether `.grad` holds anything but zeros and what `remember_local_passes` saw. It waits for the device."""
-        return not (self._at_forward or Snapshot({})).explains(self.held(range(len(self.parameters))))
+    def were_edited(self, stepped: Collection[int]) -> bool:
+        """Whether `.grad` holds anything but zeros and what `remember_local_passes` saw. It waits for the device.
+
+        An earlier result may remain where no step is coming, as a critic's does while its generator trains.
+        """
+        remains = {i for i, gradient in self.unmarked().items() if self.versions.is_same_tensor(i, gradient)}
+        own = set(range(len(self.parameters))) - remains.difference(stepped)
+        return not (self._at_forward or Snapshot({})).explains(self.held(own))
 
     def remember_earlier_results(self) -> None:
         """Note what is left of the last synchronisation's results, before a backward adds to them."""

@@ -181,10 +181,11 @@ def engines_of_peers_backward(engines: Sequence[Engine]) -> list[Engine]:
     return list(itertools.compress(distributed, reached))
 
 
-def take_part_without_backward(group: GroupState, fact: RankFact, stepping: Sequence[Engine]) -> GroupSync:
+def take_part_without_backward(group: GroupState, fact: RankFact, stepping: dict[Engine, list[int]]) -> GroupSync:
     """Meet the other ranks in a synchronisation, and tell them why there was no backward."""
-    for engine in stepping:
-        engine.prepare_backward(skipped_forward=False)
+    for engine, skipped in zip(stepping, skipped_forward([engine.state for engine in stepping], has_loss=False)):
+        # By default, a rank that is late with no forward has bypassed the wrapper, as the others have.
+        engine.prepare_backward(skipped and engine.options.sync_on == "backward" and engine.state.has_forwarded)
     synchronisation = _begin([])
     sync = synchronisation.include(group.engines[0], wanted=False)
     sync.stepping.update(stepping)

@@ -1,10 +1,13 @@
 """Compares one model's replicas by their bits: every `compare_every` synchronisations, and sooner on a suspicion."""
 
+import itertools
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from gradpatch.comm.comparison import differing, ranks_apart
 from gradpatch.comm.control import ControlGroup
@@ -22,6 +25,7 @@ class _Comparison(NamedTuple):
     step: int
     names: list[str]
     checksums: Checksums
+    outside: "list[weakref.ref[Tensor]]"
     suspicions: set[Suspicion]
 
 
@@ -37,6 +41,7 @@ class DriftWatch:
         self._suspicions: dict[Suspicion, int] = {}  # Each with the step by which its drift would show.
         self._patience = 1  # It grows with each false alarm, so that a sound but unusual loop pays little.
         self._running: _Comparison | None = None
+        self._doubt: _Comparison | None = None  # It found a difference, which a second look must confirm.
 
     @property
     def must_wait(self) -> bool:
@@ -50,6 +55,7 @@ class DriftWatch:
         if not (every := engine.options.compare_every):
             return None
         self._note_suspicions(part, used_map)
+        self.before_step(engine)  # The loop may have no optimizer.
         # Under join(), a rank that has finished keeps its old weights until all have.
         if self._running is None and not used_map.facts[RankFact.JOINED] and self._is_time(every):
             self._start(engine, every)
@@ -57,6 +63,11 @@ class DriftWatch:
             return None
         comparison, self._running = self._running, None
         return self._judge(comparison)
+
+    def before_step(self, engine: Engine) -> None:
+        """Take the second look that a difference needs. SAM and weight noise part the replicas until the step."""
+        if self._doubt is not None and self._running is None:
+            self._running = self._doubt._replace(checksums=self._checksums(engine, self._doubt.outside))
 
     def _note_suspicions(self, part: ModelMap, used_map: UsedMap) -> None:
         if part.facts[ModelFact.LOCAL_SGD]:
@@ -88,13 +99,15 @@ class DriftWatch:
         suspicions = self._ripe_suspicions()
         self._suspicions = {other: step for other, step in self._suspicions.items() if other not in suspicions}
         self._compared_at, self._patience = self._step, min(2 * self._patience, every) if suspicions else 1
-        table, outside = engine.gradients.table, self._outside
-        inside = [parameter if trained else None for parameter, trained in zip(table.parameters, self._trained)]
-        checksums = Checksums([*inside, *(reference() for reference in outside.references)])
-        self._running = _Comparison(self._step, [*table.names, *outside.names], checksums, suspicions)
+        names, outside = [*engine.gradients.table.names, *self._outside.names], self._outside.references
+        self._running = _Comparison(self._step, names, self._checksums(engine, outside), outside, suspicions)
+
+    def _checksums(self, engine: Engine, outside: "list[weakref.ref[Tensor]]") -> Checksums:
+        inside = [p if trained else None for p, trained in zip(engine.gradients.parameters, self._trained)]
+        return Checksums([*inside, *(reference() for reference in outside)])
 
     def _judge(self, comparison: _Comparison) -> Callable[[], None] | None:
-        checksums = comparison.checksums.read()
+        checksums, is_second_look, self._doubt = comparison.checksums.read(), self._doubt is not None, None
         differ = differing(self._control, checksums)
         inside, outside = np.split(differ, [len(self._trained)])
         if self._apart_since is not None:
@@ -102,23 +115,25 @@ class DriftWatch:
                 return None
             self._apart_since = None
         outside &= not self._outside.was_named
-        agreed = self._agreed_at
-        if not inside.any():
-            self._agreed_at = comparison.step
         if not differ.any():
-            self._outside_agreed_at = comparison.step if len(outside) else 0
+            self._agreed_at, self._outside_agreed_at = comparison.step, comparison.step if len(outside) else 0
             return None
-        suspicions = comparison.suspicions - {Suspicion.OUTSIDE} if inside.any() else set()
+        suspicions = (comparison.suspicions | self._ripe_suspicions()) - {Suspicion.OUTSIDE} if inside.any() else set()
+        is_fatal = any(suspicion.is_fatal for suspicion in suspicions)
+        if not (is_fatal or is_second_look):
+            self._doubt = comparison
+            return None
+        agreed = self._agreed_at
         if inside.any():
             self._apart_since = self._step
         if outside.any():
-            self._outside.was_named = True
+            self._outside.was_named, agreed = True, min(agreed, self._outside_agreed_at)
             suspicions.add(Suspicion.OUTSIDE)
-            agreed = min(agreed, self._outside_agreed_at)
-        names = [comparison.names[index] for index in np.flatnonzero(differ)]
-        ranks = ranks_apart(self._control, checksums[differ])
-        message = drift_message(names, ranks, agreed, comparison.step, suspicions)
-        if any(suspicion.is_fatal for suspicion in suspicions):
+        names = list(itertools.compress(comparison.names, differ))
+        message = drift_message(
+            names, ranks_apart(self._control, checksums[differ]), agreed, comparison.step, suspicions
+        )
+        if is_fatal:
             return partial(_raise, message)
         return partial(warn, message) if self._control.rank == 0 else None
 

@@ -35,7 +35,7 @@ class GroupSync:
     def __init__(self, group: GroupState, hold: bool) -> None:
         self.group = group
         self.wanted: set[Engine] = set()
-        self.stepping: set[Engine] = set()  # The models whose optimizer brings this rank here, late.
+        self.stepping: dict[Engine, list[int]] = {}  # The parameters whose optimizer brings this rank here, late.
         self.any_had_backward = True
         # Subscribers and warnings may raise, so they wait until every group is done.
         self.afterwards: list[Callable[[], None]] = []
@@ -75,7 +75,8 @@ class GroupSync:
         self._watch_for_drift(models, used_map)
         if facts[RankFact.STEPPING] and self.any_had_backward and not failed:
             self.group.owed_to_late_ranks = list(due)
-        self._end_steps(due, bool(failed), peers_joined=bool(facts[RankFact.JOINED]) and fact is not RankFact.JOINED)
+        armed = {slot.engine for slot, part in models if part.facts[ModelFact.ARMED] == control.size}
+        self._end_steps(due, armed, bool(failed), bool(facts[RankFact.JOINED]) and fact is not RankFact.JOINED)
 
     def _exchange_used_map(self, fact: RankFact | None) -> UsedMap:
         used_map, parts = self.group.new_used_map(), {}
@@ -100,11 +101,12 @@ class GroupSync:
         self._used_here[engine] = part.used > 0
         owed = state.armed and state.accumulates_locally and fact is not RankFact.PASSING
         facts[ModelFact.WANTED] = engine in self.wanted
+        facts[ModelFact.ARMED] = state.armed
         facts[ModelFact.OWED] = owed and part.used.any()
         facts[ModelFact.PARTIAL] = gradients.is_partial()
         facts[ModelFact.INHERITED] = gradients.may_hold_earlier_result
         facts[ModelFact.STEPPING] = engine in self.stepping
-        facts[ModelFact.EDITED] = fact is RankFact.STEPPING and gradients.were_edited()
+        facts[ModelFact.EDITED] = fact is RankFact.STEPPING and gradients.were_edited(self.stepping.get(engine, ()))
         facts[ModelFact.UNFED] = fact is None and engine in self.wanted and gradients.got_nothing
         engine.steps.describe(part)
 
@@ -131,12 +133,13 @@ class GroupSync:
             if counts and (engine := slot.engine) is not None:
                 with self._in_step_or_broken():
                     verdict = slot.drift.review(engine, part, used_map)
+                engine.steps.forget_facts()
                 self.afterwards += [verdict] if verdict else []
 
-    def _end_steps(self, due: dict[Engine, ModelMap], failed: bool, peers_joined: bool) -> None:
+    def _end_steps(self, due: dict[Engine, ModelMap], armed: set[Engine | None], failed: bool, joined: bool) -> None:
         roles = {e: Role.FULL if failed or part.facts[ModelFact.WANTED] else Role.FLUSHED for e, part in due.items()}
         for engine in self._engines:
-            engine.state.sync_ended(roles.get(engine, Role.NONE), peers_joined=peers_joined)
+            engine.state.sync_ended(roles.get(engine, Role.NONE), peers_joined=joined, armed_everywhere=engine in armed)
         for engine in due:
             sharing.mark_synchronised(engine)
             engine.steps.restart(comparable=not failed)  # With no gradients, a step changes nothing.

@@ -18,7 +18,7 @@ class Arrival(IntEnum):
 
     LATE = 0  # It had no backward, or has run out of data under join().
     STEPPING = 1
-    MOVED_ON = 2  # It has begun another pass without a step.
+    MOVED_ON = 2  # It has begun another pass without a step, or its step is to change nothing.
 
 
 def settle(group: GroupState, arrival: Arrival) -> None:

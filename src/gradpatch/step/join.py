@@ -55,7 +55,7 @@ def before_forward(group: GroupState) -> None:
         _awaiting_sync.remove(group)
         syncs, any_joined = _iterations[group]
         if syncs == group.syncs and any_joined():
-            coordinator.take_part_without_backward(group, RankFact.PASSING, [])
+            coordinator.take_part_without_backward(group, RankFact.PASSING, {})
 
 
 def lend_gradients(optimizer: Optimizer, engines: Sequence[Engine]) -> None:

@@ -4,11 +4,15 @@ If other ranks are in backward, this one skipped its own, and takes their gradie
 gradients are equal, they averaged by hand. Otherwise the step would part the replicas.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch.optim import Optimizer
 
+from gradpatch._torch.optim import steps_on_gradients_as_they_are
 from gradpatch.comm.comparison import differing
 from gradpatch.comm.messages import Message, Words
 from gradpatch.comm.used_map import RankFact
@@ -19,8 +23,10 @@ from gradpatch.step import coordinator, handover
 from gradpatch.step.agreement import OWN_GRADIENTS
 from gradpatch.step.engine import Engine
 from gradpatch.step.groups import GroupState
-from gradpatch.step.state import Phase
+from gradpatch.step.state import backward_is_due
 from gradpatch.step.suspicions import BYPASS_CURE, NO_SYNC_CURE
+
+Stepped = dict[Engine, list[int]]
 
 # Where unequal gradients came from, with the most telling source first.
 _SOURCES = {
@@ -32,13 +38,17 @@ _SOURCES = {
     ),
     "no_sync": f"They come from no_sync(), so the replicas will differ. {NO_SYNC_CURE}",
 }
+# The parts of a meeting that wait for an optimizer's step to end.
+_after_steps: "WeakKeyDictionary[Optimizer, list[Callable[[], None]]]" = WeakKeyDictionary()
 
 
 def is_late(optimizer: Optimizer, group: GroupState, engines: Sequence[Engine]) -> bool:
     """Whether this step must meet the other ranks. One after a synchronisation must not: theirs may differ."""
-    if any(engine.steps.is_first_since_sync(optimizer) and engine.gradients.holds_any() for engine in engines):
+    if any(_follows_synchronisation(optimizer, engine) for engine in engines):
         return False
-    armed = any(e.state.armed for e in engines) and any(e.state.phase is Phase.ARMED for e in group.engines)
+    armed = backward_is_due([engine.state for engine in engines], [engine.state for engine in group.engines])
+    if not armed and any(engine.under_join and engine.steps.synchronised_before for engine in engines):
+        return False  # A rank that has finished matches only what follows a forward.
     backward_was_due = armed or any(engine.options.sync_on == "backward" for engine in engines)
     if all(one.get("lr") == 0 for one in optimizer.param_groups):
         # torch fills an optimizer's state by such a step on zeros of its own, perhaps on one rank.
@@ -52,24 +62,39 @@ def _has_gradients_to_compare(optimizer: Optimizer, engine: Engine) -> bool:
     return bool(nonzero_norms(gradients.held({*stepped, *gradients.pending(), *gradients.replaced()})))
 
 
+def _follows_synchronisation(optimizer: Optimizer, engine: Engine) -> bool:
+    first = engine.steps.is_first_since_sync(optimizer) and not engine.state.armed_after_step
+    return first and engine.gradients.holds_any()
+
+
 def take_part(group: GroupState, fact: RankFact, engines: Sequence[Engine], optimizer: Optimizer | None = None) -> None:
     """Meet the other ranks with no backward: from the optimizer's step of these engines, or from `join()`."""
     sources = {_source_of_gradients(engine) for engine in engines}
-    if coordinator.take_part_without_backward(group, fact, engines).any_had_backward:
+    stepped = {e: e.steps.parameters_of(optimizer).indices.tolist() for e in engines if optimizer is not None}
+    if coordinator.take_part_without_backward(group, fact, stepped).any_had_backward:
         handover.settle(group, handover.Arrival.LATE)
         return
     for engine in engines:
         engine.state.joined_late()
-    stepped = {e: e.steps.parameters_of(optimizer).indices.tolist() for e in engines if optimizer is not None}
-    differ = differing(group.control, np.concatenate([_checksums(s.size, s.engine, stepped) for s in group.slots]))
-    if differ.any():
-        _name_unequal_gradients(group, np.flatnonzero(differ).tolist(), sources)
+    if names := _unequal(group, stepped, _checksums_of_gradients):
+        certain = optimizer is None or steps_on_gradients_as_they_are(optimizer)
+        everyone = group.control.gather(Message.CHECKSUMS, [list(sources), certain])
+        sources = {source for theirs, _ in everyone for source in theirs}
+        if all(theirs for _, theirs in everyone):
+            _accuse("is about to step", names, sources, engines)
+        elif optimizer is None:
+            _judge_by_weights(group, stepped, sources)
+        else:
+            _after_steps.setdefault(optimizer, []).append(partial(_judge_by_weights, group, stepped, sources))
     for engine, indices in stepped.items():
         engine.steps.restart(comparable=False)
-        if differ.any():  # That was only a warning. In local SGD, each rank steps as often as it likes.
-            engine.steps.allow_local_sgd()
-        else:
-            engine.gradients.mark_synchronised(indices)
+        engine.gradients.mark_synchronised(indices)
+
+
+def after_step(optimizer: Optimizer) -> None:
+    """Judge a step on unequal gradients, by an optimizer that may have averaged them itself."""
+    for judge in _after_steps.pop(optimizer, ()):
+        judge()
 
 
 def _source_of_gradients(engine: Engine) -> str:
@@ -80,26 +105,42 @@ def _source_of_gradients(engine: Engine) -> str:
     return "skipped" if engine.state.armed else "no_sync"
 
 
-def _checksums(size: int, engine: Engine | None, stepped: dict[Engine, list[int]]) -> Words:
-    """The checksums of the gradients that this rank steps on. Zeros and None are alike in it."""
-    checksums = np.full(size, ABSENT, np.int64)
-    if engine in stepped:
-        checksums[stepped[engine]] = 0
-        held = engine.gradients.held(stepped[engine])
-        given = list(nonzero_norms(held))
-        checksums[given] = Checksums([held[index] for index in given]).read()
-    return checksums
+def _judge_by_weights(group: GroupState, stepped: Stepped, sources: set[str]) -> None:
+    if names := _unequal(group, stepped, _checksums_of_weights):
+        _accuse("has stepped", names, sources, stepped)
 
 
-def _name_unequal_gradients(group: GroupState, places: list[int], sources: set[str]) -> None:
-    names = [name for s in group.slots for name in (s.engine.gradients.table.names if s.engine else [""] * s.size)]
-    everyones = {source for theirs in group.control.gather(Message.CHECKSUMS, list(sources)) for source in theirs}
-    # A rank without gradients of its own beside one that used no_sync() is no case of hand-made ones.
-    source = next(source for source in _SOURCES if source in everyones - ({"hand"} if len(everyones) > 1 else set()))
+def _unequal(group: GroupState, stepped: Stepped, checksums_of: Callable[[Engine, list[int]], Words]) -> list[str]:
+    """The names of the parameters whose checksums differ between two ranks that step them. It is a collective."""
+    names: list[str] = []
+    parts = []
+    for slot in group.slots:
+        parts.append(np.full(slot.size, ABSENT, np.int64))
+        names += [""] * slot.size if (engine := slot.engine) is None else engine.gradients.table.names
+        if engine in stepped:
+            parts[-1][stepped[engine]] = checksums_of(engine, stepped[engine])
+    return list(itertools.compress(names, differing(group.control, np.concatenate(parts))))
+
+
+def _checksums_of_gradients(engine: Engine, indices: list[int]) -> Words:
+    """Their checksums, with 0 for None and for zeros alike."""
+    given = engine.gradients.held(nonzero_norms(engine.gradients.held(indices)))
+    return Checksums([given.get(index) for index in indices]).read().clip(min=0)
+
+
+def _checksums_of_weights(engine: Engine, indices: list[int]) -> Words:
+    return Checksums([engine.gradients.parameters[index] for index in indices]).read()
+
+
+def _accuse(when: str, names: list[str], sources: set[str], engines: Iterable[Engine]) -> None:
+    # A rank without gradients of its own beside one that has some is no case of hand-made ones.
+    source = next(source for source in _SOURCES if source in (sources - {"hand"} or sources))
     message = (
-        "The optimizer is about to step on gradients that differ between ranks and were never synchronised: "
-        f"{some_of([names[place] for place in places])}. {_SOURCES[source]}"
+        f"The optimizer {when} on gradients that differ between ranks and were never synchronised: "
+        f"{some_of(names)}. {_SOURCES[source]}"
     )
     if source != "no_sync":
         raise GradPatchError(message)
+    for engine in engines:  # It may be local SGD, in which each rank steps as often as it likes.
+        engine.steps.allow_local_sgd()
     warn(message)

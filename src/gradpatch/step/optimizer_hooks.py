@@ -9,10 +9,12 @@ from torch.utils.hooks import RemovableHandle
 
 from gradpatch._torch.autograd import NO_TASK, current_task
 from gradpatch._torch.dynamo import never_compiled
+from gradpatch._torch.optim import found_overflow
 from gradpatch.comm.used_map import ModelFact, RankFact
 from gradpatch.step import coordinator, handover, join, late, outside, refusals, sharing
 from gradpatch.step.engine import Engine
 from gradpatch.step.groups import GroupState, distributed_engines, group_states
+from gradpatch.step.handover import Arrival
 from gradpatch.step.state import Lifecycle
 
 _handles: list[RemovableHandle] = []
@@ -47,6 +49,11 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 @never_compiled
 def _after_step(optimizer: Optimizer, *ignored: object) -> None:
     join.take_gradients_back(optimizer)
+    _end_step(optimizer)
+    late.after_step(optimizer)
+
+
+def _end_step(optimizer: Optimizer) -> None:
     for engine in distributed_engines():
         engine.steps.step_ended(optimizer)
 
@@ -60,6 +67,7 @@ def _checked(closure: Callable[..., Any], optimizer: Optimizer, models: Models) 
     """The closure followed by the check, since it makes the gradients inside the step."""
 
     def closure_then_check(*args: Any, **kwargs: Any) -> Any:
+        _end_step(optimizer)  # LBFGS calls it several times, and each call is a step of its own.
         loss = closure(*args, **kwargs)
         _check_and_count(optimizer, models)
         return loss
@@ -73,13 +81,15 @@ def _check_and_count(optimizer: Optimizer, models: Models) -> None:
         if any(engine.steps.parameters_of(optimizer).in_step for engine in engines):
             continue  # A subclass's step has called its base's.
         join.lend_gradients(optimizer, engines)
-        handover.settle(group, handover.Arrival.STEPPING)
+        if group.owed_to_late_ranks:
+            handover.settle(group, Arrival.MOVED_ON if found_overflow(optimizer) else Arrival.STEPPING)
         if shared := [engine for engine in engines if not _is_local_sgd(engine)]:
             _require_a_finished_backward(shared)
             if late.is_late(optimizer, group, shared):
                 late.take_part(group, RankFact.STEPPING, shared, optimizer)
         for engine in engines:
             _count(optimizer, engine)
+            group.slot_of(engine).drift.before_step(engine)
 
 
 def _is_local_sgd(engine: Engine) -> bool:

@@ -32,7 +32,7 @@ class OptimizerSteps:
         self._most_steps = 0
         self._comparable = False
         self._facts: set[ModelFact] = set()
-        self._synchronised_before = False
+        self.synchronised_before = False
         self.local_sgd_allowed = False  # The user was warned of steps on gradients from no_sync(), and went on.
 
     def parameters_of(self, optimizer: Optimizer) -> OptimizerParameters:
@@ -62,7 +62,7 @@ class OptimizerSteps:
             held.in_step = False
 
     def is_first_since_sync(self, optimizer: Optimizer) -> bool:
-        return self._synchronised_before and not self.parameters_of(optimizer).steps
+        return self.synchronised_before and not self.parameters_of(optimizer).steps
 
     def note(self, fact: ModelFact) -> None:
         self._facts.add(fact)
@@ -74,6 +74,10 @@ class OptimizerSteps:
     def stepped_parameters(self) -> set[int]:
         return {index for held in self._by_optimizer.values() if held.steps for index in held.indices.tolist()}
 
+    def forget_facts(self) -> None:
+        """Drop what was noted, once a comparison's schedule has taken it in."""
+        self._facts.clear()
+
     def excuse(self) -> None:
         """Allow this rank to step more or less often than the others, until the next synchronisation."""
         self._comparable = False
@@ -82,9 +86,8 @@ class OptimizerSteps:
         for held in self._by_optimizer.values():
             held.steps, held.in_step = 0, False
         self._rates.clear()
-        self._facts.clear()
         self._most_steps = 0
-        self._comparable, self._synchronised_before = comparable, True
+        self._comparable, self.synchronised_before = comparable, True
 
     def describe(self, part: ModelMap) -> None:
         for fact in self._facts:

@@ -61,19 +61,22 @@ class OutsideParameters:
     def agree(self, control: ControlGroup) -> None:
         """Match them up by their first values, since each rank may have other optimizers. It is a collective."""
         self._seen = weakref.WeakSet(lasting := _lasting())
-        mine, constant, namesakes = {}, set(), Counter[str]()
+        mine, namesakes = {}, Counter[str]()
+        listed: list[dict[str, bool]] = []  # For each beginning: whether each of its parameters was a constant.
         for beginning in lasting:
+            listed.append({})
             for (name, parameter), first, filled in zip(
                 beginning.named, beginning.checksums.read(), beginning.if_constant.read()
             ):
                 if first != ABSENT:
                     namesakes[likeness := f"{first} {parameter.numel()}"] += 1
                     mine[key := f"{likeness} {namesakes[likeness]}"] = name, weakref.ref(parameter)
-                    constant.update([key] if first == filled else [])
-        everyone = list(map(set, control.gather(Message.OUTSIDE_PARAMETERS, list(mine))))
-        common = set.intersection(*everyone)
-        if common != set.union(*everyone):  # An expert's bias begins as zeros on all ranks, and that proves nothing.
-            common -= constant
+                    listed[-1][key] = bool(first == filled)
+        everyone = control.gather(Message.OUTSIDE_PARAMETERS, listed)
+        common = set.intersection(*({key for keys in theirs for key in keys} for theirs in everyone))
+        # An expert's bias begins as zeros on all ranks. Beside weights that differ, that proves nothing.
+        mixed = [keys for theirs in everyone for keys in theirs if not common.issuperset(keys)]
+        common -= {key for keys in mixed for key, was_constant in keys.items() if was_constant}
         self.names = [mine[key][0] for key in sorted(common)]
         self.references = [mine[key][1] for key in sorted(common)]
 

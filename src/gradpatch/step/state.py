@@ -48,6 +48,8 @@ class StepState:
         self.has_forwarded = False  # It has run a forward with gradients, as a loop past the wrapper never does.
         self.accumulates_locally = False  # Its local gradients come from no_sync(), not from bypassing the wrapper.
         self.stepped = False  # An optimizer has stepped it since its last synchronisation.
+        self.armed_after_step = False  # A forward has come since then, so a new iteration has begun.
+        self.armed_everywhere = False  # In the group's last synchronisation, it was armed on all ranks.
         self.peers_joined = False  # In the last synchronisation, some rank had run out of data under join().
         self._output_task: int | None = None
 
@@ -80,7 +82,7 @@ class StepState:
 
     def arm(self) -> None:
         """Expect a synchronised backward. A forward outside no_sync() does this, and frameworks do it by hand."""
-        self.phase, self.forward = Phase.ARMED, Forward.FRESH
+        self.phase, self.forward, self.armed_after_step = Phase.ARMED, Forward.FRESH, self.stepped
 
     def output_reached(self, task: int) -> None:
         self._output_task = task
@@ -102,11 +104,11 @@ class StepState:
         if self.forward is Forward.FRESH:
             self.forward = Forward.PASSED
 
-    def sync_ended(self, role: Role, *, peers_joined: bool = False) -> None:
-        self.peers_joined = peers_joined
+    def sync_ended(self, role: Role, *, peers_joined: bool = False, armed_everywhere: bool = False) -> None:
+        self.peers_joined, self.armed_everywhere = peers_joined, armed_everywhere
         self.backward_ran()
         if role is not Role.NONE:
-            self.accumulates_locally = self.stepped = False
+            self.accumulates_locally = self.stepped = self.armed_after_step = False
         if role is Role.FULL or (role is Role.FLUSHED and not self.armed):
             self.phase, self.forward = Phase.IDLE, Forward.NONE
         elif self.armed:
@@ -118,7 +120,7 @@ class StepState:
 
     def joined_late(self) -> None:
         """Note that the ranks have met at an optimizer's step, and none of them had run a backward."""
-        self.phase, self.accumulates_locally = Phase.IDLE, False
+        self.phase, self.accumulates_locally, self.armed_after_step = Phase.IDLE, False, False
 
     def optimizer_stepped(self, *, own_parameters: bool) -> None:
         """Note a step. No backward follows a forward once parameters have moved that no other model shares."""
@@ -141,6 +143,15 @@ def skipped_forward(states: Sequence[StepState], has_loss: bool) -> list[bool]:
         not state.in_forward and (state.forward is Forward.NONE or (new_pass and state.forward_was_missed))
         for state in states
     ]
+
+
+def backward_is_due(stepped: Sequence[StepState], group: Sequence[StepState]) -> bool:
+    """For a rank at an optimizer's step: whether the other ranks may be in a backward through the `stepped` models.
+
+    A model that is DEFERRED on some ranks only may simply have been left out of their loss.
+    """
+    new_forward = any(state.phase is Phase.ARMED for state in group)
+    return any(state.armed and (new_forward or state.armed_everywhere) for state in stepped)
 
 
 def in_peers_backward(states: Sequence[StepState]) -> tuple[list[bool], bool]:

@@ -1,0 +1,13 @@
+"""The internals of optimizers."""
+
+from torch.optim import Optimizer
+
+
+def steps_on_gradients_as_they_are(optimizer: Optimizer) -> bool:
+    """Whether its step is torch's own and has no pre-hook. Any other may first average the gradients."""
+    return type(optimizer).__module__.startswith("torch.optim.") and not optimizer._optimizer_step_pre_hooks
+
+
+def found_overflow(optimizer: Optimizer) -> bool:
+    """Whether GradScaler has told this fused optimizer to change nothing in its step. It waits for the device."""
+    return bool(getattr(optimizer, "found_inf", None))
