@@ -45,3 +45,8 @@ def test_the_wheel_is_whole_imports_quietly_and_trains(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(site)}
     result = run_python("-c", QUIET_IMPORT, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL)
     assert result.returncode == 0 and "Replicas differ by 0." in result.stdout, result.stdout
+
+    result = run_python("-m", "gradpatch", "check", cwd=tmp_path, env=environment, seconds=240)
+    assert result.returncode == 0 and "2 ranks over gloo" in result.stdout and "3 skipped." in result.stdout, (
+        result.stdout
+    )

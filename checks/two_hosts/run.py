@@ -74,10 +74,19 @@ def lose_a_node(hosts: list[Host], options: argparse.Namespace, folder: Path) ->
         require(errors and all(text.startswith("GradPatchError:") for text in errors), f"the survivor said {errors}")
         raised_after = min(path.stat().st_mtime for path in reports) - killed_at
         require(raised_after < GROUP_TIMEOUT + 5, f"the error took {raised_after:.0f} s, more than the timeout")
+        if options.silent:
+            require_stall_report(folder / "node-0.log", errors)
     hosts[1].plug_in()
     print(f"  node 1 killed after step {len(list(folder.glob('done-*')))}")
     print(f"  node 0 raised {raised_after:.1f} s later, and exited with {survivor.returncode} at {ended_after:.1f} s:")
     print(f"    {errors[0]}")
+
+
+def require_stall_report(log: Path, errors: list[str]) -> None:
+    reports = log.read_text().count("gradpatch: no progress for")
+    require(reports == 1, f"the survivor logged {reports} stall reports")
+    require(all("not answer" in text and "train.py:" in text for text in errors), "an error lacks the stall's table")
+    print("  node 0 logged one stall report, and its errors repeat the table")
 
 
 def check(options: argparse.Namespace) -> None:

@@ -44,6 +44,7 @@ def patch(
     expect_missing: Iterable[str] = _default(Options.expect_missing),
     sync_on: SyncOn = _default(Options.sync_on),
     compare_every: int = _default(Options.compare_every),
+    stall_seconds: float | None = _default(Options.stall_seconds),
 ) -> Model:
     """Make DDP give the gradients that one process would compute, whichever of them are missing on whichever rank.
 
@@ -62,6 +63,8 @@ def patch(
             synchronises every backward that reaches the model outside `no_sync()`, also past the wrapper.
         compare_every: how many synchronisations lie between two comparisons of the replicas' weights, which warn if
             they have drifted apart. 0 switches them off.
+        stall_seconds: after how long without progress one rank logs where all of them stand. None means half the
+            process group's timeout, and at most 300. 0 switches that off.
 
     Returns:
         The same object.

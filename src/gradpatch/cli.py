@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from gradpatch import __version__
+from gradpatch.check import command as check_command
 from gradpatch.coverage.report import command as report_command
 from gradpatch.errors import GradPatchError
 from gradpatch.runner import command as run_command
@@ -15,6 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "report":
             return report_command.run(arguments)
+        if arguments.command == "check":
+            return check_command.run(arguments)
         run_script = run_command.prepare(arguments)
     except GradPatchError as error:
         print(f"gradpatch {arguments.command}: {error}", file=sys.stderr)
@@ -35,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, module, purpose in (
         ("run", run_command, "run a script, and patch every DDP model that it builds"),
         ("report", report_command, "print a saved coverage report"),
+        ("check", check_command, "hold gradpatch against one process, on this hardware"),
     ):
         description = f"{purpose[0].upper()}{purpose[1:]}."
         module.add_arguments(commands.add_parser(name, help=purpose, description=description, allow_abbrev=False))

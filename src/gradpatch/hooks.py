@@ -52,7 +52,7 @@ def masked_average_hook(state: MaskedAverageState, bucket: dist.GradBucket) -> t
     used = state.take_used(parameters)
     slots = [buffer] if buffer.is_sparse else bucket.gradients()
     # An unused slot may hold the result of an earlier pass. It must not be summed again, nor lost if nobody adds to it.
-    earlier = {i: slots[i].clone() for i, p in enumerate(parameters) if not used[i] and p.grad is not None}
+    earlier = {i: _copy(slots[i]) for i, p in enumerate(parameters) if not used[i] and p.grad is not None}
     for index in earlier:
         slots[index].zero_()
     # The counts travel apart from the bucket, because bfloat16 cannot count past 256.
@@ -66,9 +66,25 @@ def masked_average_hook(state: MaskedAverageState, bucket: dist.GradBucket) -> t
         for index, slot in enumerate([total] if total.is_sparse else slots):
             slot.mul_(factors[index])
             if index in earlier:
-                slot.add_(earlier[index] * (counts[index] == 0))
+                slot.add_(_kept_for_this_stream(earlier[index]) * (counts[index] == 0))
         return total
 
     result: torch.futures.Future[Tensor]
     result = dist.all_reduce(buffer.div_(world_size), group=group, async_op=True).get_future().then(rescale)
     return result
+
+
+def _copy(slot: Tensor) -> Tensor:
+    return slot.clone().coalesce() if slot.is_sparse else slot.clone()
+
+
+def _kept_for_this_stream(tensor: Tensor) -> Tensor:
+    """Keep its memory from being reused before the current stream is done with it.
+
+    On a GPU, a future's callback runs at once, on a stream of its own that protects only the future's tensors.
+    """
+    if not tensor.is_cpu:
+        stream = torch.get_device_module(tensor.device.type).current_stream(tensor.device)
+        for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
+            part.record_stream(stream)
+    return tensor

@@ -1,7 +1,9 @@
 """The one definition of the options of `patch`, which the adapters and `gradpatch run` take too."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from numbers import Real
 from typing import Any, Literal, get_args
 
 from gradpatch.errors import GradPatchError
@@ -26,6 +28,7 @@ class Options:
     expect_missing: Sequence[str] | str = _option((), "globs of parameter names that may go without")
     sync_on: SyncOn = _option("forward", "synchronise the backward after a forward of the wrapper, or every backward")
     compare_every: int = _option(100, "how many synchronisations lie between comparisons of the replicas; 0 for none")
+    stall_seconds: float | None = _option(None, "after how long a stall is reported; 0 for never")
 
     def __post_init__(self) -> None:
         _require_choice("average", self.average, get_args(Average))
@@ -35,6 +38,8 @@ class Options:
             raise GradPatchError(f"overlap must be True or False, not {self.overlap!r}.")
         _require_count("patience", self.patience, 1, "To switch the alarm off, pass on_missing='ignore'.")
         _require_count("compare_every", self.compare_every, 0, "To switch the comparison off, pass 0.")
+        if self.stall_seconds is not None:
+            object.__setattr__(self, "stall_seconds", _as_seconds(self.stall_seconds))
         object.__setattr__(self, "expect_missing", as_globs(self.expect_missing))
 
     def updated(self, **changes: Any) -> "Options":
@@ -50,6 +55,15 @@ def as_globs(value: object) -> tuple[str, ...]:
     if not all(isinstance(glob, str) for glob in globs):
         raise GradPatchError(f"expect_missing takes globs of parameter names, such as ['pooler.*'], not {value!r}.")
     return tuple(sorted(globs)) if isinstance(value, (set, frozenset)) else globs
+
+
+def _as_seconds(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise GradPatchError(
+            f"stall_seconds must be a number of seconds, or None for half the group's timeout, not {value!r}. "
+            "To switch the stall report off, pass 0."
+        )
+    return float(value)
 
 
 def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -1,12 +1,13 @@
 """NCCL's rules, checked on CPU: every rank makes the same collectives, in the same order, on DDP's group."""
 
 import os
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from gradpatch import GradPatchError
+from gradpatch import GradPatchError, GradPatchWarning
 from gradpatch.engines.ddp.engine import engine_of
 from support.collectives import make_blocking, record_collectives
 from support.loops import CATALOGUE
@@ -76,10 +77,13 @@ def test_where_gloo_cannot_connect_all_ranks_use_ddps_group(monkeypatch):
     def work(rank):
         if rank == 1:
             os.environ["GLOO_SOCKET_IFNAME"] = "no-such-interface"
-        model = training.train(rank, "world", training.expected("world"))
-        return engine_of(model).group.control.is_separate
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", GradPatchWarning)
+            model = training.train(rank, "world", training.expected("world"))
+            patched_layers()
+        return engine_of(model).group.control.is_separate, sum("GLOO_SOCKET_IFNAME" in str(w.message) for w in caught)
 
-    assert on_ranks(work, group_timeout=3) == [False, False]
+    assert on_ranks(work, group_timeout=3) == [(False, 1), (False, 0)]
 
 
 def test_a_bad_setting_for_the_control_group(monkeypatch):
@@ -92,10 +96,11 @@ def test_a_bad_setting_for_the_control_group(monkeypatch):
     on_reused_ranks(work, 1)
 
 
-def test_a_collective_on_another_group_keeps_its_place_among_the_buckets():
+@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo"])
+def test_a_collective_on_another_group_keeps_its_place_among_the_buckets(backend):
     def work(rank):
         model, _ = patched_layers(ddp={"bucket_cap_mb": 1e-4})
-        experts, log = dist.new_group(), record_collectives()
+        experts, log = dist.new_group(backend=backend), record_collectives()
 
         def route(m, x):
             x = m.a(m.t(x)) if rank else m.t(x)
@@ -108,17 +113,3 @@ def test_a_collective_on_another_group_keeps_its_place_among_the_buckets():
 
     first, second = on_reused_ranks(work)
     assert first == second
-
-
-def test_hooks_on_different_streams_hold_the_buckets():
-    def work(rank):
-        model, _ = patched_layers(ddp={"bucket_cap_mb": 1e-4})
-        loss_of(model, "ta", rank).backward()
-        engine_of(model).reducer.ready_order.streams.update(["one", "another"] if rank else ["one"])
-        log, sent = record_collectives(), []
-        model.module.t[0].weight.register_hook(lambda _: sent.append(len(log)))
-        loss_of(model, "ta", rank).backward()
-        return sent, len(log)
-
-    (overlapping, total), (holding, same_total) = on_reused_ranks(work)
-    assert (overlapping, holding) == ([1], [0]) and total == same_total

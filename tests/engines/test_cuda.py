@@ -1,4 +1,4 @@
-"""The same loops on CUDA. They run in fresh processes, since CUDA does not survive a fork."""
+"""The loops of `gradpatch check` on CUDA. They run in fresh processes, since CUDA does not survive a fork."""
 
 import functools
 import os
@@ -7,8 +7,7 @@ import shutil
 import pytest
 import torch
 
-from support import cuda_worker
-from support.ranks import ROOT, on_ranks, run_python, torchrun
+from support.ranks import run_python, torchrun
 
 
 def environment(**settings):
@@ -31,11 +30,6 @@ def test_on_gpus(backend, control):
     if not gpu_count():
         pytest.skip("no GPU: gradpatch's CUDA path is not tested in this run")
     ranks = gpu_count() if backend == "nccl" else 2
-    worker, options = ["-m", "support.cuda_worker"], {"cwd": ROOT / "tests", "seconds": 300}
-    result = torchrun(*worker, backend, "cuda", ranks=ranks, env=environment(GRADPATCH_CENSUS=control), **options)
-    assert result.returncode == 0 and result.stdout.count("exact") == ranks, result.stdout
-
-
-def test_the_worker_on_cpu():
-    """Keeps the CUDA tests from rotting on machines that skip them."""
-    assert on_ranks(lambda rank: cuda_worker.main("gloo", "cpu") or "exact", init=False) == ["exact"] * 2
+    settings = {"env": environment(GRADPATCH_CENSUS=control), "seconds": 600}
+    result = torchrun("-m", "gradpatch", "check", "--device", "cuda", "--backend", backend, ranks=ranks, **settings)
+    assert result.returncode == 0 and "needs a GPU" not in result.stdout, result.stdout

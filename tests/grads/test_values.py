@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gradpatch.grads.checksums import ABSENT, Checksums, weighted_sum
-from gradpatch.grads.values import is_nonzero, nonzero_norms
+from gradpatch.grads.values import nonzero, norms, read
 
 
 def on_the_host(tensor):
@@ -56,9 +56,10 @@ def test_what_has_no_bits_is_absent():
     freed = torch.ones(4)
     freed.untyped_storage().resize_(0)
     assert Checksums([None, freed, torch.ones(1, device="meta")]).read().tolist() == [ABSENT] * 3
-    assert not is_nonzero(freed) and not nonzero_norms({0: freed})
+    assert not nonzero({0: freed}) and read(norms({0: freed})) == {0: 0}
 
 
 def test_norms_of_mixed_gradients():
     gradients = [torch.full((4,), 6e4).half(), torch.zeros(2), torch.tensor([3.0, 4.0]).to_sparse(), torch.ones(0)]
-    assert nonzero_norms(dict(enumerate(gradients))) == {0: 12e4, 2: 5}
+    assert read(norms(dict(enumerate(gradients)))) == {0: 12e4, 1: 0, 2: 5, 3: 0}
+    assert sorted(nonzero(dict(enumerate([*gradients, torch.tensor(1e-30), torch.tensor(torch.nan)])))) == [0, 2, 4, 5]

@@ -2,7 +2,9 @@
 
 import contextlib
 import warnings
+import weakref
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -59,8 +61,8 @@ class Run:
         self.model = DistributedDataParallel(self.module, process_group=group, **flags)
         if patched:
             gradpatch.patch(self.model, compare_every=loop.compare_every)
-        if loop.hook is not None:
-            self.module.a.weight.register_post_accumulate_grad_hook(lambda parameter: loop.hook(self, parameter))
+        if loop.hook is not None:  # The garbage collector cannot see through such a hook, so it must make no cycle.
+            self.module.a.weight.register_post_accumulate_grad_hook(partial(loop.hook, weakref.proxy(self)))
         self.data = torch.Generator().manual_seed(loop.seed + rank)
         self.optimizer = self.new_optimizer(self.parameters, 0.05)
         self.shard_optimizer = self.new_optimizer(self.parameters[rank :: loop.ranks], 0.05 / (1 + rank))

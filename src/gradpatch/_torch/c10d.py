@@ -14,6 +14,14 @@ def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
 
 
+def backend_of(group: dist.ProcessGroup | None, device: torch.device) -> str | None:
+    """The backend that serves this device, such as "nccl". `dist.get_backend` has several spellings for each."""
+    try:
+        return str(_backend(group or dist.distributed_c10d._get_default_group(), device).name())
+    except RuntimeError:
+        return None
+
+
 def collective_counters(groups: Iterable[dist.ProcessGroup], device: torch.device) -> list[Callable[[], int]]:
     """For each group whose backend counts them, a function that says how many collectives it has started."""
     counters = []
@@ -35,6 +43,14 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> datetime.ti
         return cast(datetime.timedelta, _backend(group, device).options._timeout)
     except (AttributeError, RuntimeError):
         return dist.default_pg_timeout
+
+
+def own_store(group: dist.ProcessGroup | None, prefix: str) -> dist.Store:
+    """The group's store for another thread. A connection serves one call at a time, so it gets its own if it can."""
+    store = dist.distributed_c10d._get_process_group_store(group or dist.distributed_c10d._get_default_group())
+    with contextlib.suppress(AttributeError, RuntimeError):  # torch 2.4 cannot clone one, nor can every kind of store.
+        store = store.clone()  # type: ignore[attr-defined]
+    return dist.PrefixStore(prefix, store)
 
 
 def connect_gloo(group: dist.ProcessGroup, prefix: str, timeout: datetime.timedelta) -> Any:

@@ -10,18 +10,52 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# Up to torch 2.7, CUDA's foreach kernels count elements in 32 bits, and go out of bounds beyond that.
+_MOST_FOREACH_ELEMENTS = (1 << 31) - 1
+
+
+def _suit_foreach(tensors: list[Tensor]) -> bool:
+    return bool(tensors) and max(map(Tensor.numel, tensors)) <= _MOST_FOREACH_ELEMENTS
+
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy each source into its target, in one call and, on CUDA, one kernel."""
-    if targets:
+    """Copy each source into its target. On CUDA, this and the next calls launch one kernel for many tensors."""
+    if _suit_foreach(targets):
         torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+
+
+def zero_all(tensors: list[Tensor]) -> None:
+    if _suit_foreach(tensors):
+        torch._foreach_zero_(tensors)
+    else:
+        for tensor in tensors:
+            tensor.zero_()
+
+
+def scale_all(tensors: list[Tensor], factors: list[float]) -> None:
+    if _suit_foreach(tensors):
+        torch._foreach_mul_(tensors, factors)
+    else:
+        for tensor, factor in zip(tensors, factors):
+            tensor.mul_(factor)
+
+
+def magnitudes_of_all(tensors: list[Tensor]) -> list[Tensor]:
+    """The sum of each tensor's absolute values. It may overflow, but is zero only if all of them are."""
+    if _suit_foreach(tensors):
+        return list(torch._foreach_norm(tensors, 1))
+    return [torch.linalg.vector_norm(tensor, 1) for tensor in tensors]
 
 
 def norms_of_all(tensors: list[Tensor]) -> list[Tensor]:
     """The norm of each of some tensors of one dtype and device, in single precision or better."""
-    if tensors[0].itemsize < 4:
-        return [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
-    return list(torch._foreach_norm(tensors))
+    dtype = torch.float32 if tensors[0].itemsize < 4 else None
+    if dtype is None and _suit_foreach(tensors):
+        return list(torch._foreach_norm(tensors))
+    return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
 
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # It grows with each change in place.

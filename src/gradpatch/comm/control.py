@@ -2,40 +2,54 @@
 
 import contextlib
 import datetime
+import functools
 import json
 import os
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from gradpatch._torch.c10d import connect_gloo, group_timeout, live_groups
+from gradpatch._torch.c10d import connect_gloo, group_timeout, live_groups, own_store
 from gradpatch.comm.gloo import recent_work, reduce_by_doubling, start_sum
 from gradpatch.comm.messages import HEADER_WORDS, Message, Words, frame, mismatch
-from gradpatch.errors import GradPatchError
+from gradpatch.comm.stalls.position import Wait
+from gradpatch.comm.stalls.watch import StallWatch
+from gradpatch.errors import GradPatchError, warn
 
 # gloo opens a socket for every pair of ranks. Beyond this size, the models' own group carries the messages.
 _MOST_GLOO_RANKS = 128
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=20)
 _PATIENCE = 0.95  # Of the group's timeout, so that our error comes before NCCL's watchdog ends the process.
+_LONGEST_DEFAULT_STALL = 300
+_NO_REPORT = "Another rank has died, stalled or taken a different path: look at its log."
+_NO_CONNECTION = (
+    "gradpatch could not connect its gloo control group, so its messages use the model's process group. Gradients stay "
+    "exact, but on a GPU the host then waits for the device in every step. Set GLOO_SOCKET_IFNAME to a network "
+    "interface that reaches all ranks, or GRADPATCH_CENSUS=group to accept this."
+)
 
 
 class ControlGroup:
     """The messages of one set of ranks. They go over a gloo group of their own where one can be had."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        ranks = dist.get_process_group_ranks(group)
+        self.stalls = StallWatch(ranks, ranks[self.rank], functools.partial(_store_of, weakref.ref(self)))
         self.failure: str | None = None  # Once set, the ranks are out of step and nothing more is tried.
         self._timeout = datetime.timedelta()
         # Weak, so that a destroyed group does not linger because of us.
-        self._groups: WeakKeyDictionary[dist.ProcessGroup, tuple[datetime.timedelta, torch.device]] = (
-            WeakKeyDictionary()
+        self._groups: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[datetime.timedelta, torch.device]] = (
+            weakref.WeakKeyDictionary()
         )
         self._gloo: Any = None
+        self._name = ""  # Fresh, since the store outlives a restart of the ranks and keeps their keys.
+        self._unreachable = False
         self._number = 0
         self._previous: Message | None = None
         self.expect(0, in_background=False)
@@ -52,6 +66,17 @@ class ControlGroup:
             setting = _setting()
             self._timeout = timeout
             self._gloo = self._connect(group, setting)
+
+    def watch_for_stalls(self, model: object, seconds: float | None) -> None:
+        """Watch on behalf of a model. 0 seconds ends that, and None leaves the report half the timeout to be read."""
+        default = min(self._timeout.total_seconds() / 2, _LONGEST_DEFAULT_STALL)
+        self.stalls.ask(model, default if seconds is None else seconds)
+
+    def store(self) -> dist.Store | None:
+        """A store that all ranks share, or None if their process groups have been destroyed."""
+        alive = live_groups()
+        group = next((group for group in list(self._groups) if group in alive), None)
+        return None if group is None else own_store(group, f"gradpatch-stalls/{self._name}")
 
     def expect(self, words: int, in_background: bool) -> None:
         """Set the size of all messages, and whether some may run in the background. All ranks must set the same."""
@@ -115,9 +140,11 @@ class ControlGroup:
         return GradPatchError(reason)
 
     @contextlib.contextmanager
-    def waiting_for(self, what: str) -> Iterator[None]:
-        """Turn a failed collective into an error that says what it was for."""
+    def waiting_for(self, what: str, wait: Wait = Wait.GRADIENTS) -> Iterator[None]:
+        """Show a wait to the stall watch, and turn a failed collective into an error that says what it was for."""
         self.require_in_step()
+        progress = self.stalls.progress
+        outer, progress.wait = progress.wait, wait
         try:
             yield
         except (GradPatchError, torch.cuda.OutOfMemoryError):
@@ -125,14 +152,15 @@ class ControlGroup:
         except RuntimeError as error:
             raise self.fail(
                 f"Rank {self.rank} was waiting for {what}, and that failed (the group's timeout is "
-                f"{self._timeout.total_seconds():g} s). Another rank has died, stalled or taken a different path: "
-                "look at its log, then restart from a checkpoint. A rank that has no loss must call "
-                "gradpatch.backward(model, None), which makes up for one skipped forward and no more. "
-                f"The backend said: {error}"
+                f"{self._timeout.total_seconds():g} s).\n{self.stalls.report or _NO_REPORT}\n"
+                f"Then restart from a checkpoint. The backend said: {error}"
             ) from error
+        finally:
+            progress.wait = outer
 
     def _exchanging(self, message: Message) -> contextlib.AbstractContextManager[None]:
-        return self.waiting_for(f"the other ranks to {message.value}")
+        is_call = message in (Message.PATCH, Message.REPORT)
+        return self.waiting_for(f"the other ranks to {message.value}", Wait.COLLECTIVE if is_call else Wait.GRADIENTS)
 
     def _frame(self, message: Message, payload: Words) -> Words:
         self._number, self._previous = self._number + 1, message
@@ -165,21 +193,30 @@ class ControlGroup:
     def _connect(self, group: dist.ProcessGroup, setting: str) -> Any:
         """A gloo group of the same ranks, or None on all of them."""
         willing = setting == "gloo" or (setting == "auto" and self.size <= _MOST_GLOO_RANKS)
-        # A fresh name, because the store outlives a restart of the ranks and still holds their old addresses.
         votes = np.array([not (willing and dist.is_gloo_available()), uuid.uuid4().int >> 82], np.int64)
         self.sum(Message.PATCH, votes)
-        if votes[0]:
+        self._name = str(votes[1])
+        if votes[0] or self._unreachable:
             return None
         try:
-            trial = connect_gloo(group, f"gradpatch-trial/{votes[1]}", min(_CONNECT_TIMEOUT, self._timeout / 2))
+            trial = connect_gloo(group, f"gradpatch-trial/{self._name}", min(_CONNECT_TIMEOUT, self._timeout / 2))
             start_sum(trial, np.zeros(1, np.int64)).wait()
         except RuntimeError:
             trial = None
         failed = np.array([trial is None], np.int64)
         self.sum(Message.PATCH, failed)
+        if failed[0]:
+            self._unreachable = True
+            if self.rank == 0:
+                warn(_NO_CONNECTION)
+            return None
         # An older gloo keeps the timeout that it connected with, whatever a collective asks for. So connect again.
         with self._exchanging(Message.PATCH):
-            return None if failed[0] else connect_gloo(group, f"gradpatch/{votes[1]}", self._timeout * _PATIENCE)
+            return connect_gloo(group, f"gradpatch/{self._name}", self._timeout * _PATIENCE)
+
+
+def _store_of(reference: "weakref.ref[ControlGroup]") -> dist.Store | None:
+    return None if (control := reference()) is None else control.store()
 
 
 def _setting() -> str:

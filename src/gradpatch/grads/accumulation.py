@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from gradpatch.grads.arrivals import CLEARED, Arrivals
-from gradpatch.grads.values import nonzero_norms, norms, read
+from gradpatch.grads.values import nonzero, norms, read
 from gradpatch.grads.versions import GradientVersions
 
 
@@ -56,7 +56,7 @@ class LocalPasses:
         return {index: gradient for index in self._norms if (gradient := self._parameters[index].grad) is not None}
 
     def _mark_zeros(self, gradients: dict[int, Tensor]) -> None:
-        for index in nonzero_norms(gradients):
+        for index in nonzero(gradients):
             del gradients[index]
         self._arrivals.marks[list(gradients)] = CLEARED
         self._synchronised.record(gradients)
@@ -76,5 +76,6 @@ class Snapshot:
         earlier = read(self._norms)
         return all(
             index in earlier and (math.isclose(norm, earlier[index], rel_tol=1e-6) or math.isnan(earlier[index]))
-            for index, norm in nonzero_norms(gradients).items()
+            for index, norm in read(norms(gradients)).items()
+            if norm != 0
         )

@@ -11,7 +11,7 @@ from gradpatch.grads.accumulation import LocalPasses, Snapshot
 from gradpatch.grads.arrivals import CLEARED, UNUSED, USED, Arrivals
 from gradpatch.grads.scope import BackwardScope
 from gradpatch.grads.table import ParameterTable
-from gradpatch.grads.values import nonzero_norms
+from gradpatch.grads.values import nonzero
 from gradpatch.grads.versions import GradientVersions
 from gradpatch.grads.weak import weakly
 
@@ -62,16 +62,9 @@ class LocalGradients:
 
     def _unseen(self, indices: Any, in_place: bool) -> list[int]:
         """Those of these parameters that have a new gradient although no hook saw one."""
-        versions, reached = self.versions, self.arrivals.log.undefined
-        return [
-            index
-            for index, gradient in self.unmarked(indices).items()
-            if (
-                versions.was_written_in_backward(index, gradient)
-                if index in reached
-                else versions.was_written_by_hand(index, gradient, in_place)
-            )
-        ]
+        unreached = self.unmarked(indices)
+        reached = {index: unreached.pop(index) for index in unreached.keys() & self.arrivals.log.undefined}
+        return self.versions.written_in_backward(reached) + self.versions.written_by_hand(unreached, in_place)
 
     def mark_unseen(self, held: Mask) -> None:
         """Count as used what a kernel or the user wrote, and what came through a node that had no hook."""
@@ -81,7 +74,7 @@ class LocalGradients:
             marks[self.arrivals.attach(index for index in unmarked if self.parameters[index].requires_grad)] = USED
 
     def mark_nonzero(self, indices: list[int]) -> None:
-        self.arrivals.marks[list(nonzero_norms(self.held(indices)))] = USED
+        self.arrivals.marks[nonzero(self.held(indices))] = USED
 
     @property
     def got_nothing(self) -> bool:

@@ -1,13 +1,13 @@
 """Looks at the values of gradients. Each look costs a pass over them, so it belongs off the usual path."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradpatch._torch.tensors import norms_of_all
+from gradpatch._torch.tensors import magnitudes_of_all, norms_of_all
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -19,18 +19,14 @@ def has_memory(gradient: Tensor) -> bool:
     return not is_plain(gradient) or gradient.data_ptr() > gradient.storage_offset() * gradient.itemsize
 
 
-def is_nonzero(gradient: Tensor | None) -> bool:
-    """Whether any element is not zero. It waits for the device."""
-    if gradient is None or not has_memory(gradient):
-        return False
-    return bool(_elements(gradient).any())
+def nonzero(gradients: Mapping[int, Tensor]) -> list[int]:
+    """Those that are not all zeros. It waits once for each device and dtype."""
+    return [index for index, magnitude in read(_measured(gradients, magnitudes_of_all)).items() if magnitude != 0]
 
 
 def norms(gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
     """Each gradient's norm, in single precision or better. The norms stay on the device, so this does not wait."""
-    found: dict[int, Tensor] = {}
-    for alike in _by_kind({index: _elements(g) for index, g in gradients.items() if has_memory(g)}):
-        found.update(zip(alike, norms_of_all(list(alike.values()))))
+    found = _measured(gradients, norms_of_all)
     return {index: found[index] if index in found else torch.zeros((), device="cpu") for index in gradients}
 
 
@@ -39,9 +35,9 @@ def read(numbers: Mapping[int, Tensor]) -> dict[int, float]:
     return {i: x for alike in _by_kind(numbers) for i, x in zip(alike, torch.stack(list(alike.values())).tolist())}
 
 
-def nonzero_norms(gradients: Mapping[int, Tensor]) -> dict[int, float]:
-    """The norms of those gradients that are not all zeros. It waits for the device."""
-    return {index: norm for index, norm in read(norms(gradients)).items() if norm != 0}
+def _measured(gradients: Mapping[int, Tensor], measure: Callable[[list[Tensor]], list[Tensor]]) -> dict[int, Tensor]:
+    kinds = _by_kind({index: _elements(gradient) for index, gradient in gradients.items() if has_memory(gradient)})
+    return {index: found for alike in kinds for index, found in zip(alike, measure(list(alike.values())))}
 
 
 def _elements(gradient: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradpatch._torch.tensors import version_of
 from gradpatch.grads.checksums import Checksums
-from gradpatch.grads.values import is_nonzero
+from gradpatch.grads.values import nonzero
 
 
 class GradientVersions:
@@ -41,28 +41,29 @@ class GradientVersions:
             return False
         return self._versions[index] == version_of(gradient)
 
-    def was_written_in_backward(self, index: int, gradient: Tensor) -> bool:
-        """Whether a kernel has added to `.grad` itself, for a parameter that backward reached with no gradient.
+    def written_in_backward(self, gradients: Mapping[int, Tensor]) -> list[int]:
+        """Those that a kernel has added to itself, of parameters that backward reached with no gradient.
 
         A kernel writes through a pointer and bumps no version, so the values decide.
         """
-        if not self.is_same_tensor(index, gradient) and index not in self._set_by_hand:
-            return True
-        before = self._checksums.get(index) if self.is_unchanged(index, gradient) else None
-        return is_nonzero(gradient) and (before is None or bool(before.read() != Checksums([gradient]).read()))
+        new = {i for i, g in gradients.items() if not self.is_same_tensor(i, g) and i not in self._set_by_hand}
+        filled = nonzero({index: gradient for index, gradient in gradients.items() if index not in new})
+        known = [index for index in filled if index in self._checksums and self.is_unchanged(index, gradients[index])]
+        now = Checksums([gradients[index] for index in known]).read()
+        same = {index for index, checksum in zip(known, now) if self._checksums[index].read()[0] == checksum}
+        return [*new, *(index for index in filled if index not in same)]
 
-    def was_written_by_hand(self, index: int, gradient: Tensor, in_place: bool) -> bool:
-        """Whether the user has put something into `.grad`, for a parameter that backward did not reach.
+    def written_by_hand(self, gradients: Mapping[int, Tensor], in_place: bool) -> list[int]:
+        """Those that the user has put something into, of parameters that backward did not reach.
 
         `zero_grad(set_to_none=False)` changes every gradient in place, and looking at values waits for the device.
         So such changes are looked into only with `in_place`.
         """
-        if self.is_unchanged(index, gradient) or (self.is_same_tensor(index, gradient) and not in_place):
-            return False
-        if is_nonzero(gradient):
-            return True
-        self.record({index: gradient})
-        return False
+        is_known = self.is_unchanged if in_place else self.is_same_tensor
+        changed = {index: gradient for index, gradient in gradients.items() if not is_known(index, gradient)}
+        written = nonzero(changed)
+        self.record({index: changed[index] for index in changed.keys() - written})
+        return written
 
     def is_same_tensor(self, index: int, gradient: Tensor) -> bool:
         return index in self._tensors and self._tensors[index]() is gradient

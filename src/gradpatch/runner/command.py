@@ -11,13 +11,15 @@ from gradpatch.errors import GradPatchError
 from gradpatch.options import Options
 from gradpatch.runner import program, session
 
+_DEFAULTS_IN_WORDS = {"expect_missing": "none", "stall_seconds": "half the group's timeout, at most 300"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.epilog = "On several ranks: torchrun --nproc-per-node 2 -m gradpatch run train.py"
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     for option in fields(Options):
-        meaning, shown = option.metadata["meaning"], option.default if option.default != () else "none"
+        meaning, shown = option.metadata["meaning"], _DEFAULTS_IN_WORDS.get(option.name, option.default)
         flag = "--" + option.name.replace("_", "-")
         parser.add_argument(flag, help=f"{meaning} (default: {shown})", **_how_to_parse(option))
     parser.add_argument("--report", metavar="FILE", help="write the coverage report to FILE when the script ends")
@@ -29,7 +31,8 @@ def _how_to_parse(option: Field[Any]) -> dict[str, Any]:
         return {"action": "append", "metavar": "GLOB", "default": []}
     if option.type is bool:
         return {"action": argparse.BooleanOptionalAction, "default": option.default}
-    form = {"type": int, "metavar": "N"} if option.type is int else {"choices": get_args(option.type)}
+    kinds = get_args(option.type) or [option.type]
+    form = {"choices": kinds} if isinstance(kinds[0], str) else {"type": kinds[0], "metavar": "N"}
     return {**form, "default": option.default}
 
 

@@ -63,7 +63,7 @@ class GroupSync:
         try:
             if facts[RankFact.PASSING] and not slots:
                 return
-            self.group.syncs += 1
+            control.stalls.progress.step_ended()
             self.reduction.check(used_map, due)
             for slot, part in slots:
                 agreement.require_exact_average(used_map, part, slot.engine, control)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradpatch._torch.c10d import live_groups
+from gradpatch._torch.c10d import backend_of, live_groups
 from gradpatch.comm.control import ControlGroup
 from gradpatch.comm.messages import Message
 from gradpatch.comm.used_map import UsedMap
@@ -55,15 +55,18 @@ class GroupState:
 
     _numbers = itertools.count()
 
-    def __init__(self, group: dist.ProcessGroup, start_reduction: StartReduction) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, start_reduction: StartReduction) -> None:
         self.number = next(self._numbers)
-        self.ranks, self.backend = dist.get_process_group_ranks(group), dist.get_backend(group)
-        self.control = ControlGroup(group.rank(), group.size())
+        self.ranks, self.backend = dist.get_process_group_ranks(group), backend_of(group, device)
+        self.control = ControlGroup(group)
         self.start_reduction = start_reduction
         self.slots: list[ModelSlot] = []
         self.outside = OutsideParameters()
-        self.syncs = 0
         self.owed_to_late_ranks: list[Engine] = []  # The models whose gradients await a handover.
+
+    @property
+    def syncs(self) -> int:
+        return self.control.stalls.progress.steps
 
     @property
     def engines(self) -> list[Engine]:
@@ -123,10 +126,10 @@ _states: "weakref.WeakKeyDictionary[dist.ProcessGroup, GroupState]" = weakref.We
 def group_state_of(group: dist.ProcessGroup, device: torch.device, start_reduction: StartReduction) -> GroupState:
     """The state of this process group's ranks. The first call for a set of ranks is a collective."""
     if group not in _states:
-        likeness, live = (dist.get_process_group_ranks(group), dist.get_backend(group)), live_groups()
+        likeness, live = (dist.get_process_group_ranks(group), backend_of(group, device)), live_groups()
         sound = (state for other, state in _states.items() if other in live and state.control.failure is None)
         state = next((state for state in sound if (state.ranks, state.backend) == likeness), None)
-        state = state or GroupState(group, start_reduction)
+        state = state or GroupState(group, device, start_reduction)
         state.control.add(group, device)
         _states[group] = state
     return _states[group]

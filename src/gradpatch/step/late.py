@@ -18,7 +18,7 @@ from gradpatch.comm.messages import Message, Words
 from gradpatch.comm.used_map import RankFact
 from gradpatch.errors import GradPatchError, some_of, warn
 from gradpatch.grads.checksums import ABSENT, Checksums
-from gradpatch.grads.values import nonzero_norms
+from gradpatch.grads.values import nonzero
 from gradpatch.step import coordinator, handover
 from gradpatch.step.agreement import OWN_GRADIENTS
 from gradpatch.step.engine import Engine
@@ -59,7 +59,7 @@ def is_late(optimizer: Optimizer, group: GroupState, engines: Sequence[Engine]) 
 def _has_gradients_to_compare(optimizer: Optimizer, engine: Engine) -> bool:
     """Whether any is not zero, of those that are stepped or new. A rank's shard may have none of the new ones."""
     gradients, stepped = engine.gradients, engine.steps.parameters_of(optimizer).indices.tolist()
-    return bool(nonzero_norms(gradients.held({*stepped, *gradients.pending(), *gradients.replaced()})))
+    return bool(nonzero(gradients.held({*stepped, *gradients.pending(), *gradients.replaced()})))
 
 
 def _follows_synchronisation(optimizer: Optimizer, engine: Engine) -> bool:
@@ -124,7 +124,7 @@ def _unequal(group: GroupState, stepped: Stepped, checksums_of: Callable[[Engine
 
 def _checksums_of_gradients(engine: Engine, indices: list[int]) -> Words:
     """Their checksums, with 0 for None and for zeros alike."""
-    given = engine.gradients.held(nonzero_norms(engine.gradients.held(indices)))
+    given = engine.gradients.held(nonzero(engine.gradients.held(indices)))
     return Checksums([given.get(index) for index in indices]).read().clip(min=0)
 
 

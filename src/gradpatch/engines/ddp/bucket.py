@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradpatch._torch.tensors import CAN_ALIAS, copy_all
+from gradpatch._torch.tensors import CAN_ALIAS, copy_all, zero_all
 from gradpatch.engines.ddp.layouts import Layout
 from gradpatch.engines.ddp.memory import BucketMemory
 from gradpatch.engines.ddp.plan import Indices
@@ -15,10 +15,14 @@ from gradpatch.engines.ddp.plan import Indices
 _LARGE_ELEMENTS = 1 << 13
 # One kept gradient keeps its whole buffer alive. A loop that does so this often gets copies from then on.
 _MOST_BUFFERS_LOST = 2
+_ALIGNMENT = 16  # The bytes that a vectorised kernel loads at once.
 
 
 class Bucket:
-    """A buffer with a slot for each of some parameters, the large ones first. The slots have their strides."""
+    """A buffer with a slot for each of some parameters, the large ones first. The slots have their strides.
+
+    A comm hook expects no padding between them. So those of an odd size come last, which aligns all the others.
+    """
 
     # These exist from the first `claim_buffer` on, so a bucket that is never sent takes no memory.
     memory: BucketMemory
@@ -27,8 +31,16 @@ class Bucket:
     def __init__(self, planned: Indices, layouts: Sequence[Layout], spare: "Bucket | None" = None) -> None:
         """Make a bucket that takes over the memory of a `spare` one, if that suits it."""
         on_cpu = layouts[planned[0]].device.type == "cpu"
-        large = [index for index in planned if on_cpu and layouts[index].numel >= _LARGE_ELEMENTS]
-        small = [index for index in planned if not on_cpu or layouts[index].numel < _LARGE_ELEMENTS]
+        itemsize = layouts[planned[0]].dtype.itemsize
+        large: list[int] = []
+        small: list[int] = []
+        odd: list[int] = []
+        for index in planned:
+            numel = layouts[index].numel
+            (odd if numel * itemsize % _ALIGNMENT else large if on_cpu and numel >= _LARGE_ELEMENTS else small).append(
+                index
+            )
+        small += odd
         self.planned = planned
         self.members = large + small  # In the order of their slots.
         self.indices = np.array(self.members)
@@ -48,15 +60,16 @@ class Bucket:
     def pack(self, gradients: Sequence[Tensor | None], scale: float) -> None:
         """Fill the slots with the scaled gradients, and with zeros where there is none."""
         self.claim_buffer()
-        targets, sources = [], []
+        targets, sources, idle = [], [], []
         for place, (slot, gradient) in enumerate(zip(self.slots, gradients)):
             if gradient is None:
-                slot.zero_()
+                idle.append(slot)
             elif place >= self._large_slots or scale == 1:
                 targets.append(slot)
                 sources.append(gradient)
             else:
                 torch.mul(gradient, scale, out=slot)
+        zero_all(idle)
         copy_all(targets, sources)
         if targets and scale != 1:
             self.buffer[self._large_elements :].mul_(scale)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 
+from gradpatch._torch.c10d import backend_of
 from gradpatch._torch.ddp import python_comm_hook
 from gradpatch.engines.ddp import refusals
 from gradpatch.engines.ddp.bucket import Bucket
@@ -70,7 +70,7 @@ class CommHook:
         if not hasattr(future, "wait"):
             raise GradPatchError(f"A comm hook must return a torch.futures.Future, not {type(future).__name__}.")
         is_power_sgd = isinstance(self._state, PowerSGDState)
-        if is_power_sgd and dist.get_backend(self._state.process_group) != "nccl":
+        if is_power_sgd and backend_of(self._state.process_group, bucket.buffer.device) != "nccl":
             future.wait()  # gloo's threads start its later collectives, in no fixed order between buckets.
 
         def wait() -> None:

@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradpatch._torch import ddp
+from gradpatch._torch.autograd import NO_TASK, current_task
 from gradpatch._torch.dynamo import uncompiled
 from gradpatch._torch.required import require_known_torch
 from gradpatch._torch.tensors import base_of, versions_kept
 from gradpatch.comm.gloo import recent_work
+from gradpatch.comm.stalls.position import Wait
 from gradpatch.engines.ddp import refusals
 from gradpatch.engines.ddp.broadcast import broadcast_gradients
 from gradpatch.engines.ddp.comm_hook import CommHook
 from gradpatch.engines.ddp.reducer import Reducer
 from gradpatch.engines.ddp.reduction import DDPReduction
-from gradpatch.engines.ddp.wrapper import ForwardHook, restore_flags, retire_flags
-from gradpatch.grads.arrivals import unfrozen
+from gradpatch.engines.ddp.wrapper import ForwardHook, restore_flags, restore_reducer, retire_flags
 from gradpatch.grads.checksums import Checksums
 from gradpatch.grads.local import LocalGradients
 from gradpatch.grads.table import ParameterTable
@@ -62,7 +63,6 @@ class DDPEngine(Engine):
         self._handles: list[Any] = []
         self._output_handles: list[Any] = []
         self._trainable = [parameter for parameter in table.parameters if parameter.requires_grad]
-        self._training_thread = threading.get_ident()
         self._has_sync_batch_norm = any(isinstance(part, nn.SyncBatchNorm) for part in wrapper.modules())
         equalised = set(map(id, ddp.parameters_at_wrapping(wrapper)))
         newer = [parameter for parameter in table.parameters if id(parameter) not in equalised]
@@ -85,6 +85,7 @@ class DDPEngine(Engine):
             other.state.supersede()
         sharing.introduce(self, distributed_engines())
         self.group.add(self, self._first_overlap())
+        self.group.control.watch_for_stalls(self, self.options.stall_seconds)
         ddp.replace_reducer(wrapper, self)
         retire_flags(wrapper)
         self._handles = [
@@ -105,11 +106,13 @@ class DDPEngine(Engine):
         """Take these options. It is a collective even if they are the same, since another rank's may not be."""
         self.group.agree(options, self._description, again=self)
         slot, former, self.options = self.group.slot_of(self), self.options, options
+        self.group.control.watch_for_stalls(self, options.stall_seconds)
         if options.overlap != former.overlap:
             slot.overlap = self._first_overlap()
 
     def close(self) -> None:
         super().close()
+        self.group.control.watch_for_stalls(self, 0)
         for handle in self._handles + self._output_handles:
             handle.remove()
         if (wrapper := self.wrapper()) is not None:
@@ -119,10 +122,7 @@ class DDPEngine(Engine):
         coordinator.abandon_interrupted()
         self.close()
         if (wrapper := self.wrapper()) is not None:
-            # Stock DDP serves what was trainable at wrapping, also while that is toggled off.
-            static_graph, wrapper.static_graph = wrapper.static_graph, False
-            with unfrozen(() if any(p.requires_grad for p in self.gradients.parameters) else self._trainable):
-                ddp.restore_reducer(wrapper, static_graph)
+            restore_reducer(wrapper, self._trainable)
 
     def _first_overlap(self) -> Overlap:
         return Overlap.ON_TRIAL if self.options.overlap and not self._has_sync_batch_norm else Overlap.OFF
@@ -182,12 +182,14 @@ class DDPEngine(Engine):
             wrapper.require_forward_param_sync = value
 
     def _before_forward(self, wrapper: DistributedDataParallel) -> None:
-        if torch.is_grad_enabled():
-            self._training_thread = threading.get_ident()
-        elif threading.get_ident() != self._training_thread:  # An evaluation beside training is none of our business.
-            return
+        control, progress = self.group.control, self.group.control.stalls.progress
+        if not torch.is_grad_enabled() and threading.get_ident() != progress.thread:
+            return  # An evaluation beside training is none of our business.
+        if current_task() == NO_TASK:  # On a GPU, a checkpoint of the whole wrapper recomputes on autograd's thread.
+            progress.thread = threading.get_ident()
         self.serve(wrapper)
-        control, communicates = self.group.control, self.forward_communicates or self.under_join
+        communicates = self.forward_communicates or self.under_join
+        progress.forward_began(grad=torch.is_grad_enabled(), communicates=communicates)
         if torch.is_grad_enabled():  # An evaluation needs no sound training step before it.
             control.require_in_step()
             coordinator.require_not_interrupted()
@@ -203,7 +205,7 @@ class DDPEngine(Engine):
         while self._output_handles:
             self._output_handles.pop().remove()
         if communicates and control.failure is None:
-            with control.waiting_for("the broadcast of the model's buffers, at the start of forward"):
+            with control.waiting_for("the broadcast of the model's buffers, at the start of forward", Wait.BUFFERS):
                 ddp.broadcast_buffers_early(wrapper)
 
     def _after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:

@@ -4,9 +4,8 @@ from collections import deque
 from collections.abc import Callable, Collection
 
 import numpy as np
-import torch.distributed as dist
 
-from gradpatch._torch.c10d import collective_counters, live_groups
+from gradpatch._torch.c10d import backend_of, collective_counters, live_groups
 from gradpatch.comm.messages import Message
 from gradpatch.engines.ddp.ready_order import Readiness
 from gradpatch.engines.ddp.reducer_pass import ReducerPass
@@ -38,7 +37,7 @@ class EarlyBuckets:
         devices = {device for reducer in reducers for device in reducer.layouts.devices}
         device, groups = reducers[0].layouts.devices[0], {reducer.process_group for reducer in reducers}
         counters = collective_counters(groups, device)
-        others = [g for g in live_groups() if g not in groups and dist.get_backend(g) == self._group.backend]
+        others = [g for g in live_groups() if g not in groups and backend_of(g, device) == self._group.backend]
         self._ours, self._others = _CollectiveWatch(counters), _CollectiveWatch(collective_counters(others, device))
         self._hold |= len(counters) < len(groups) or len(devices) > 1  # Several devices mean several threads.
         for engine, reducer in zip(self._passes, reducers):
@@ -85,8 +84,7 @@ class EarlyBuckets:
 
     def _send_ready(self) -> None:
         queue = self._agreed_queue(block=False)
-        # A bucket is packed on the stream of the hook that sends it, so all its gradients must come from that stream.
-        if not queue or len(set().union(*(one.reducer.ready_order.streams for one in self._passes.values()))) > 1:
+        if not queue or not self._may_pack_on_this_stream():
             return
         while queue:
             reducer_pass = self._passes[queue[0]]
@@ -105,6 +103,11 @@ class EarlyBuckets:
             self._ours.reset()
             if hook is not None:  # It may have a group of its own.
                 self._others = _CollectiveWatch([])
+
+    def _may_pack_on_this_stream(self) -> bool:
+        """Whether the running hook's stream has waited for all that was written into the gradients so far."""
+        models = self._readiness.values()
+        return any(one.stream_is_ordered for one in models) and len(set().union(*(one.streams for one in models))) <= 1
 
     def _look_for_collectives(self) -> None:
         """Note a collective that we did not start. It is the model's own, and no further bucket may leave early."""

@@ -24,7 +24,7 @@ class ReadyOrder:
         self.hidden_arrivals = np.zeros(count, np.int64)
         self.arrival: NDArray[np.int64] = np.full(count, -1, np.int64)
         self.last_arrivals: list[int] = []
-        self.streams: set[Any] = set()
+        self.stream_of: dict[int, Any] = {}  # The stream on which each parameter's node runs, if it has one.
         self.stream_unknown: set[int] = set()
         self.forget_streams()
 
@@ -36,7 +36,7 @@ class ReadyOrder:
         device = self.devices[index]
         self.stream_unknown.discard(index)
         current_stream = getattr(torch.get_device_module(device.type), "current_stream", None)
-        self.streams.add(current_stream(device) if current_stream else None)
+        self.stream_of[index] = current_stream(device) if current_stream else None
 
     @staticmethod
     def completed(arrival: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -52,6 +52,9 @@ class Readiness:
         self, hooks: Arrivals, learned: ReadyOrder, buckets: Sequence[Indices], numbers: NDArray[np.intp]
     ) -> None:
         self.on_ready: Callable[[], None] | None = None
+        self.streams: set[Any] = set()  # Those of this backward's arrivals.
+        # Autograd makes a node's stream wait for the others only if it delivers a defined gradient there.
+        self.stream_is_ordered = False
         self._hooks, self._learned, self._buckets, self._bucket_of = hooks, learned, buckets, numbers.tolist()
         self._task = current_task()
         self._announced = will_execute(hooks.nodes)
@@ -91,6 +94,9 @@ class Readiness:
                 learned.note_stream(index)
             else:
                 self._stream_missed = True
+        if learned.stream_of:
+            self.streams.update(map(learned.stream_of.get, log.order))
+        self.stream_is_ordered = self.stream_is_ordered or not log.undefined.issuperset(log.order)
         for index in log.order:
             due[index] -= 1
             if not due[index]:
@@ -99,7 +105,7 @@ class Readiness:
                     self._furthest = max(self._furthest, bucket_of[index])
         if self.on_ready is not None and in_hook:
             self.on_ready()
-        log.read_at = 1 if self._watchful else next(filter(None, waiting[:-1]), NEVER)
+        log.read_at = 1 if self._watchful or not self.stream_is_ordered else next(filter(None, waiting[:-1]), NEVER)
 
     def is_ready(self, number: int, may_guess: bool) -> bool:
         if self._stream_missed or not self._waiting[number]:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradpatch._torch.tensors import scale_all
 from gradpatch.comm.gloo import recent_work
 from gradpatch.comm.used_map import ModelMap
 from gradpatch.engines.ddp.bucket import Bucket
@@ -198,6 +199,6 @@ class ReducerPass:
             sources.append(slots[place])
         if self._in_flight:
             self._wait_for_next()
-        for place in np.flatnonzero(valid & (scales != 1)).tolist():
-            slots[place].mul_(float(scales[place]))
+        rescaled = np.flatnonzero(valid & (scales != 1))
+        scale_all([slots[place] for place in rescaled.tolist()], scales[rescaled].tolist())
         write_all(targets, sources)

@@ -1,0 +1,103 @@
+"""The checks that are not loops against a reference: the drift warning, the host's waits, and the step time."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import gradpatch
+from gradpatch import registry
+
+_WARM_UP, _TIMED = 10, 20
+_LAYERS = 16
+Facts = dict[str, Any]
+
+
+def drift_is_named(device: torch.device, facts: Facts) -> list[str]:
+    """Change one weight on one rank. On a GPU, that tries the checksums that are computed there."""
+    step, model = _workload(device, width=32, compare_every=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for number in range(_WARM_UP + _TIMED):
+            step()
+            _wait_for(device)
+            if (number, dist.get_rank()) == (_WARM_UP, 1):
+                model.get_parameter("module.2.bias").data[3] += 1
+    said = [str(warning.message) for warning in caught if warning.category is gradpatch.GradPatchWarning]
+    if dist.get_rank() == 0 and not (len(said) == 1 and "'2.bias'" in said[0]):
+        return [f"one warning was to name '2.bias', and there came: {said}"]
+    return []
+
+
+def host_does_not_wait(device: torch.device, facts: Facts) -> list[str]:
+    """Count the times that the host waits for the GPU in a steady step."""
+    (stock, _), (patched, model) = _workload(device, width=32), _workload(device, width=32, overlap=True)
+    counts = facts["host_synchronisations"] = {"stock": _count_waits(stock), "patched": _count_waits(patched)}
+    if counts["patched"] > counts["stock"] and _has_control_group(model):  # Without it, one wait is to be expected.
+        return [f"the host waits {counts['patched']:g} times in a step, and {counts['stock']:g} under stock DDP"]
+    return []
+
+
+def step_time(device: torch.device, facts: Facts) -> list[str]:
+    """Time a model that uses all its parameters, stock and patched in turns. No time is a fault."""
+    width = 2048 if device.type == "cuda" else 256
+    (stock, _), (patched, model) = _workload(device, width), _workload(device, width, overlap=True)
+    times = [[_seconds(step, device) for step in (stock, patched)] for _ in range(_WARM_UP + _TIMED)]
+    medians = (round(1000 * statistics.median(column), 3) for column in zip(*times[_WARM_UP:]))
+    facts["step_ms"] = dict(zip(("stock", "patched"), medians))
+    facts["control_group"] = _has_control_group(model)
+    return []
+
+
+def _workload(device: torch.device, width: int, **options: Any) -> tuple[Callable[[], None], nn.Module]:
+    """A training step and its model, which is patched if there are options."""
+    torch.manual_seed(0)
+    layers = [layer for _ in range(_LAYERS) for layer in (nn.Linear(width, width), nn.Tanh())]
+    wrapper = DistributedDataParallel(nn.Sequential(*layers).to(device))
+    model = gradpatch.patch(wrapper, **options) if options else wrapper
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(width, width, device=device)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    return step, model
+
+
+def _has_control_group(model: nn.Module) -> bool:
+    return all(engine.group and engine.group.control.is_separate for engine in registry.engines_in(model))
+
+
+def _count_waits(step: Callable[[], None]) -> float:
+    for _ in range(_WARM_UP):
+        step()
+        torch.cuda.synchronize()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            for _ in range(_TIMED):
+                step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught) / _TIMED
+
+
+def _seconds(step: Callable[[], None], device: torch.device) -> float:
+    _wait_for(device)
+    start = time.perf_counter()
+    step()
+    _wait_for(device)
+    return time.perf_counter() - start
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

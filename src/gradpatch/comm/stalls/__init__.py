@@ -1,0 +1,1 @@
+"""Says where each rank stands when a run has stopped moving. It needs no collective, so it works while one hangs."""

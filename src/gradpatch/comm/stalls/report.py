@@ -1,0 +1,141 @@
+"""Turns the ranks' positions into a verdict, a table and advice. It stays short at any number of ranks."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from gradpatch.comm.stalls.position import Position, Wait
+
+Positions = Mapping[int, Position | None]  # By global rank. One that does not answer has None.
+
+_MOST_ROWS, _MOST_RANGES, _MOST_ADVICE = 8, 5, 3
+
+# Each follows the ranks that it is about. A pair in braces has the words for one rank and for several.
+_SILENT = (
+    "{does|do} not answer. A process has ended, has died, is stopped or is cut off from the others: look at its log. "
+    "If it ran out of data and exited, give every rank the same number of batches."
+)
+_FEWER_BATCHES = (
+    "{has|have} left the loop in which the others wait, probably with fewer batches. Give every rank the same number, "
+    "or loop with `while gradpatch.backward(model, next(losses, None))`."
+)
+_FEWER_BACKWARDS = (
+    "{has|have} gone on without a backward that the others wait in. Every rank must run the same number of "
+    "synchronised backwards. One that has no loss calls gradpatch.backward(model, None)."
+)
+_LONE_COLLECTIVE = "{is|are} in a collective that the others have not called. Call it on every rank."
+_OWN_CODE = (
+    "{is|are} busy or stuck in {its|their} own code, and the others have to wait. Look at that line. "
+    "If the work is only slow, raise stall_seconds."
+)
+_LONE_EVALUATION = (
+    "{has|have} run a forward through the wrapper that the others have not, and such a forward broadcasts buffers. "
+    "To evaluate on some ranks only, or on unequal numbers of batches, call model.module."
+)
+_FORWARD = (
+    "{is|are} in a forward through the wrapper, which every rank must run, since it broadcasts buffers. "
+    "If it is meant for some ranks only, call model.module."
+)
+
+
+def is_stall(positions: Positions) -> bool:
+    """Whether the ranks hold each other up. If one still moves, or all stand alike, the run is only slow."""
+    known = [position for position in positions.values() if position is not None]
+    if any(position.moving for position in known):
+        return False
+    if len({(*_row(position), position.steps, position.evaluations) for position in known}) > 1:
+        return True
+    # Ranks that do not answer and that nobody waits for have simply finished.
+    return len(known) < len(positions) and any(one.wait is not Wait.NOTHING or one.in_step for one in known)
+
+
+def describe(positions: Positions) -> str:
+    """The table of the places, with the advice below it."""
+    return "\n".join([*_table(positions), *_advice(positions)])
+
+
+def _row(position: Position) -> tuple[str, str, str, Wait]:
+    return position.place, position.source, position.library, position.wait
+
+
+def _table(positions: Positions) -> list[str]:
+    alike: dict[object, list[int]] = defaultdict(list)
+    for rank, position in sorted(positions.items()):
+        alike[position and _row(position)].append(rank)
+    largest, *others = sorted(alike.values(), key=lambda ranks: -len(ranks))
+    others.sort(key=lambda ranks: (positions[ranks[0]] is not None, len(ranks)))  # The odd ones out tell most.
+    rows = [_cells(ranks, positions) for ranks in [largest, *others[: _MOST_ROWS - 1]]]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+    if rest := others[_MOST_ROWS - 1 :]:
+        lines.append(f"  and {sum(map(len, rest))} more, in {len(rest)} other places")
+    return lines
+
+
+def _cells(ranks: list[int], positions: Positions) -> list[str]:
+    if (first := positions[ranks[0]]) is None:
+        return [_ranks(ranks), "no answer", "", ""]
+    steps = sorted({position.steps for rank in ranks if (position := positions[rank])})
+    counted = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
+    doing = [first.wait.value, first.library and f"in {first.library}", f"after {counted} step{'s' * (steps != [1])}"]
+    return [_ranks(ranks), *map(_as_text, (first.place, first.source, ", ".join(filter(None, doing))))]
+
+
+def _as_text(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])]
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES])
+    more = sum(map(len, runs[_MOST_RANGES:]))
+    return f"rank{'s' * (len(ranks) > 1)} {shown}" + (f" and {more} more" if more else "")
+
+
+def _advice(positions: Positions) -> list[str]:
+    about: dict[str, list[int]] = defaultdict(list)
+    known = {rank: position for rank, position in sorted(positions.items()) if position is not None}
+    if len(known) < len(positions):
+        about[_SILENT] = sorted(positions.keys() - known.keys())
+    elif _evaluate_unequally(list(known.values())):
+        least = min(position.evaluations for position in known.values())
+        about[_LONE_EVALUATION] = [rank for rank, position in known.items() if position.evaluations > least]
+    else:
+        lead = max(known.values(), key=_precedence)
+        for rank, position in known.items():
+            if _row(position) != _row(lead):
+                about[_reason(position, lead)].append(rank)
+        if lead.wait is Wait.BUFFERS and about.keys() - {_OWN_CODE}:  # It may be these ranks that are astray.
+            about[_FORWARD] = [rank for rank, position in known.items() if position.wait is Wait.BUFFERS]
+    return [_sentence(text, ranks) for text, ranks in about.items()][:_MOST_ADVICE]
+
+
+def _evaluate_unequally(positions: list[Position]) -> bool:
+    """Whether some have evaluated more than others, which are not simply slower in the same loop."""
+    lead = max(positions, key=lambda position: position.evaluations)
+    behind = [position for position in positions if position.evaluations < lead.evaluations]
+    return any(one.wait is not Wait.NOTHING or not lead.loops or one.has_left_loop_of(lead) for one in behind)
+
+
+def _precedence(position: Position) -> tuple[int, int]:
+    """Orders the ranks by how surely they are the ones that are held up."""
+    return [Wait.NOTHING, Wait.COLLECTIVE, Wait.BUFFERS, Wait.GRADIENTS].index(position.wait), position.forwards
+
+
+def _reason(position: Position, lead: Position) -> str:
+    """Why a rank is not where the one that is held up waits for it."""
+    has_left = position.has_left_loop_of(lead) and position.forwards <= lead.forwards
+    if lead.wait is Wait.GRADIENTS and position.forwards >= lead.forwards > 0:
+        has_passed_backward = position.wait is not Wait.NOTHING and position.is_past(lead)
+        if has_left or has_passed_backward or position.forwards > lead.forwards:
+            return _FEWER_BACKWARDS
+    if has_left and position.is_past(lead) and (position.forwards < lead.forwards or lead.wait is Wait.GRADIENTS):
+        return _FEWER_BATCHES
+    return {Wait.NOTHING: _OWN_CODE, Wait.BUFFERS: _FORWARD}.get(position.wait, _LONE_COLLECTIVE)
+
+
+def _sentence(text: str, ranks: list[int]) -> str:
+    chosen = re.sub(r"\{(\w+)\|(\w+)\}", lambda pair: pair[1 if len(ranks) == 1 else 2], text)
+    return f"{_ranks(ranks).capitalize()} {chosen}"

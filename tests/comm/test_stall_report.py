@@ -1,0 +1,87 @@
+"""The stall report's verdict, table and advice, from simulated positions."""
+
+import pytest
+
+from gradpatch.comm.stalls.position import Position, Wait
+from gradpatch.comm.stalls.report import describe, is_stall
+
+
+def at(line, source="", wait=Wait.NOTHING, loops=("train.py:38",), forwards=57, **fields):
+    calls = [("train.py main", line)]
+    fields = {"steps": 56, "forwards": forwards, "calls": calls, "loops": list(loops), **fields}
+    return Position(f"train.py:{line}", source, wait=wait, **fields)
+
+
+BACKWARD = at(41, "loss.backward()", Wait.GRADIENTS)
+FORWARD = at(40, "loss = model(batch)", Wait.BUFFERS)
+
+
+def test_the_table():
+    logging = at(48, "dist.all_reduce(loss)", Wait.COLLECTIVE, forwards=56)
+    assert describe(dict.fromkeys(range(8), BACKWARD) | {1: logging}) == (
+        "  ranks 0, 2-7  train.py:41  loss.backward()        waiting for gradients, after 56 steps\n"
+        "  rank 1        train.py:48  dist.all_reduce(loss)  in a collective, after 56 steps\n"
+        "Rank 1 is in a collective that the others have not called. Call it on every rank."
+    )
+
+
+@pytest.mark.parametrize(
+    ("others", "odd", "advice"),
+    [
+        (BACKWARD, at(60, wait=Wait.COLLECTIVE, loops=(), forwards=56), "fewer batches"),
+        (FORWARD, at(60, wait=Wait.COLLECTIVE, loops=(), forwards=56), "fewer batches"),
+        (BACKWARD, at(60, loops=(), forwards=56), "fewer batches"),
+        (BACKWARD, at(40, wait=Wait.COLLECTIVE), "in a collective that the others have not called"),
+        (BACKWARD, at(42, wait=Wait.COLLECTIVE), "same number of synchronised backwards"),
+        (BACKWARD, at(60, wait=Wait.COLLECTIVE, loops=()), "same number of synchronised backwards"),
+        (BACKWARD, at(40, wait=Wait.BUFFERS, forwards=58), "same number of synchronised backwards"),
+        (BACKWARD, at(38, forwards=56), "its own code"),
+        (BACKWARD, at(20, loops=(), forwards=0, steps=0), "its own code"),
+        (at(55, wait=Wait.BUFFERS, evaluations=3), at(54, evaluations=2), "its own code"),
+        (at(60, wait=Wait.COLLECTIVE), at(55, wait=Wait.BUFFERS, evaluations=1), "call model.module"),
+        (at(60), at(56, loops=["train.py:54"], evaluations=1), "call model.module"),  # NCCL lets the host run on.
+        (BACKWARD, None, "does not answer"),
+    ],
+)
+def test_the_advice_fits(others, odd, advice):
+    positions = {0: others, 1: odd, 2: others}
+    said = [line for line in describe(positions).splitlines() if line.startswith("Rank 1 ")]
+    assert is_stall(positions) and len(said) == 1 and advice in said[0]
+    assert ("gradpatch.backward(model, None)" in said[0]) == ("backwards" in advice)
+
+
+@pytest.mark.parametrize(
+    "positions",
+    [
+        [at(50), at(50, forwards=3)],
+        [BACKWARD, BACKWARD],
+        [at(60, wait=Wait.COLLECTIVE), at(55, moving=True)],
+        [at(70), None],
+    ],
+    ids=["slow alike", "a slow link", "one still evaluates", "one has finished"],
+)
+def test_what_is_no_stall(positions):
+    assert not is_stall(dict(enumerate(positions)))
+
+
+@pytest.mark.parametrize(
+    "position_of",
+    [
+        lambda rank: BACKWARD if rank % 2 else at(48, wait=Wait.COLLECTIVE, steps=rank),
+        lambda rank: at(rank, "x" * 60, list(Wait)[rank % 4], forwards=rank),
+        lambda rank: BACKWARD if rank % 3 else None,
+    ],
+)
+def test_it_stays_short_at_a_thousand_ranks(position_of):
+    text = describe({rank: position_of(rank) for rank in range(1000)})
+    assert len(text.splitlines()) <= 12 and len(text) < 2000 and " more" in text
+
+
+def test_the_odd_rank_of_a_thousand_is_shown():
+    positions = {rank: at(rank % 20) for rank in range(1000)} | {777: at(99, "odd()")}
+    assert "rank 777 " in describe(positions) and "odd()" in describe(positions)
+
+
+def test_source_stays_text():
+    text = describe({0: BACKWARD, 1: at(1, "print('\x1b[2J\u202e{a|b} %s é')")})
+    assert r"print('\x1b[2J\u202e{a|b} %s é')" in text and text.replace("\n", "").isprintable()

@@ -1,0 +1,236 @@
+"""Stalls on real ranks, and the life of the thread that watches for them."""
+
+import gc
+import inspect
+import logging
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import gradpatch
+from gradpatch import GradPatchError
+from gradpatch.comm.control import ControlGroup
+from support.ranks import on_ranks, run_python
+from support.reference import WIDTH, Layers, loss_of, patched_layers, train
+
+SECONDS = 0.6
+
+
+@pytest.fixture
+def log(tmp_path):
+    return Log(tmp_path / "log")
+
+
+class Log:
+    """What all ranks have logged."""
+
+    def __init__(self, path):
+        self.path = path
+        path.touch()
+
+    def listen(self):
+        handler = logging.FileHandler(self.path)
+        handler.setFormatter(logging.Formatter("<%(levelname)s>%(message)s"))
+        logging.getLogger("gradpatch").addHandler(handler)
+
+    @property
+    def messages(self):
+        return self.path.read_text().split("<WARNING>")[1:]
+
+    def wait(self, count=1):
+        while len(self.messages) < count:
+            time.sleep(0.05)
+
+
+def watchers():
+    return [thread for thread in threading.enumerate() if "stall" in thread.name]
+
+
+def fewer_batches(rank, model, others):
+    for _ in range(3 - rank):
+        loss_of(model, "ta", rank).backward()  # rank 0
+    dist.barrier(others)  # rank 1
+
+
+def logging_on_one_rank(rank, model, others):
+    for step in range(3):
+        loss_of(model, "ta", rank).backward()  # rank 0
+        if step and rank:
+            dist.all_reduce(torch.ones(1), group=others)  # rank 1
+
+
+def skipped_backward(rank, model, others):
+    for step in range(3):
+        loss = loss_of(model, "ta", rank)
+        if not (step and rank):
+            loss.backward()  # rank 0
+        dist.all_reduce(loss.detach(), group=others)  # rank 1
+
+
+def evaluation_on_one_rank(rank, model, others):
+    loss_of(model, "ta", rank).backward()
+    if rank:
+        with torch.no_grad():
+            model(Layers.through, "ta", torch.ones(WIDTH))  # rank 1
+    dist.barrier(others)  # rank 0
+
+
+def busy_for_ever(rank, model, others):
+    loss_of(model, "ta", rank).backward()
+    while rank:
+        torch.ones(100, 100).sum()
+        torch.ones(100, 100).mean()
+    loss_of(model, "ta", rank).backward()  # rank 0
+
+
+@pytest.mark.parametrize(
+    ("loop", "advice"),
+    [
+        (fewer_batches, "Rank 1 has left the loop"),
+        (logging_on_one_rank, "Rank 1 is in a collective that the others have not called"),
+        (skipped_backward, "Rank 1 has gone on without a backward"),
+        (evaluation_on_one_rank, "Rank 1 has run a forward through the wrapper"),
+        (busy_for_ever, "Rank 1 is busy or stuck in its own code"),
+    ],
+)
+def test_a_stall_is_named_with_its_lines(loop, advice, log):
+    def work(rank):
+        log.listen()
+        module = Layers("t a", **({"norm": nn.BatchNorm1d(WIDTH)} if loop is evaluation_on_one_rank else {}))
+        model = gradpatch.patch(DistributedDataParallel(module), stall_seconds=SECONDS)
+        threading.Thread(target=loop, args=(rank, model, dist.new_group()), daemon=True).start()
+        log.wait()
+
+    on_ranks(work, seconds=30)
+    (message,), (source, first) = log.messages, inspect.getsourcelines(loop)
+    assert message.startswith("gradpatch: no progress for 0.6 s, and the ranks are in different places.")
+    assert advice in message
+    for number, line in enumerate(source, first):
+        code, _, rank = line.strip().partition("  # ")
+        assert not rank or f"{rank}  test_stalls.py:{number}  {code[:50]}" in message
+
+
+def test_a_run_that_recovers_goes_on_and_each_stall_is_reported_once(log):
+    def work(rank):
+        log.listen()
+        model, optimizer = patched_layers(stall_seconds=SECONDS)
+        for stall in (1, 2):
+            train(model, optimizer, rank, steps=1)
+            if rank == stall % 2:
+                log.wait(stall)
+                time.sleep(2.5 * SECONDS * (stall == 1))
+        train(model, optimizer, rank, steps=1)
+
+    on_ranks(work, seconds=30)
+    assert [("after 1 step\n" in text, "after 2 steps" in text) for text in log.messages] == [(1, 0), (0, 1)]
+
+
+def test_the_report_comes_without_rank_0_and_every_timeout_carries_it(log):
+    def work(rank):
+        log.listen()
+        model, _ = patched_layers()
+        loss_of(model, "ta", rank).backward()
+        if rank == 0:
+            gradpatch.unpatch(model)  # It stays connected and says nothing, as a host does that has lost power.
+            return None
+        with pytest.raises(GradPatchError, match="timeout is 5 s") as error:
+            loss_of(model, "ta", rank).backward()
+        return str(error.value)
+
+    _, *errors = on_ranks(work, 3, group_timeout=5, seconds=30)
+    (message,) = log.messages
+    headline, table = message.strip().split("\n", 1)
+    assert headline == "gradpatch: no progress for 2.5 s, and not every rank answers."
+    assert "ranks 1-2  test_stalls.py:" in table and "Rank 0 does not answer" in table
+    assert all(table in error and "gradpatch.backward" not in error for error in errors)
+
+
+def test_slow_ranks_and_a_long_evaluation_on_one_rank_are_no_stall(log):
+    def work(rank):
+        log.listen()
+        model, optimizer = patched_layers(stall_seconds=SECONDS)
+        train(model, optimizer, rank, steps=1)
+        time.sleep(2 * SECONDS)
+        end = time.monotonic() + 2.5 * SECONDS
+        while rank == 0 and time.monotonic() < end:
+            with torch.no_grad():
+                loss_of(model, "ta", 0)
+        train(model, optimizer, rank, steps=1)
+
+    on_ranks(work)
+    assert log.messages == []
+
+
+def test_a_healthy_run_does_not_touch_the_store(monkeypatch):
+    uses = []
+    monkeypatch.setattr(ControlGroup, "store", lambda self: uses.append(self))
+
+    def work(rank):
+        model, optimizer = patched_layers(stall_seconds=1)
+        train(model, optimizer, rank, steps=1)
+        for _ in range(15):
+            time.sleep(0.1)
+            train(model, optimizer, rank, steps=1)
+        return len(uses), len(watchers())
+
+    assert on_ranks(work) == [(0, 1), (0, 1)]
+
+
+def test_the_thread_lives_as_long_as_a_model_asks_for_it():
+    def work(rank):
+        first, second = (patched_layers(stall_seconds=seconds)[0] for seconds in (0, 0))
+        counts = [len(watchers())]
+        for change in (
+            lambda: gradpatch.patch(first, stall_seconds=None),
+            lambda: gradpatch.patch(second, stall_seconds=5),
+            lambda: gradpatch.unpatch(first),
+            lambda: gradpatch.unpatch(second),
+        ):
+            change()
+            counts.append(len(watchers()))
+        patched_layers()
+        gc.collect()
+        return [*counts, len(watchers())]
+
+    assert on_ranks(work) == [[0, 1, 1, 1, 0, 0]] * 2
+
+
+def test_a_fork_can_free_the_model_while_its_parent_goes_on():
+    def work(rank):
+        model, optimizer = patched_layers(stall_seconds=SECONDS)
+        if (child := os.fork()) == 0:
+            signal.alarm(10)
+            gradpatch.unpatch(model)
+            os._exit(len(watchers()))
+        train(model, optimizer, rank)
+        return os.waitpid(child, 0)[1], len(watchers())
+
+    assert on_ranks(work) == [(0, 1)] * 2
+
+
+@pytest.mark.slow
+def test_a_process_exits_cleanly_while_its_thread_is_at_work():
+    script = """
+import time, torch.distributed as dist
+from gradpatch.comm.stalls.watch import StallWatch
+store = dist.HashStore()
+watch = StallWatch([0, 1], 0, lambda: store)
+watch.ask(store, 0.001)
+while not watch.report:
+    time.sleep(0.01)
+"""
+    result = run_python("-c", script, seconds=60)
+    assert (result.returncode, result.stdout) == (0, "")
+
+
+@pytest.mark.parametrize("seconds", [-1, True, "5", float("nan"), float("inf")])
+def test_a_bad_number_of_seconds(seconds):
+    with pytest.raises(GradPatchError, match="stall_seconds must be a number of seconds"):
+        gradpatch.patch(nn.Linear(1, 1), stall_seconds=seconds)
