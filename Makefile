@@ -41,6 +41,7 @@ bench: $(VENV)/.full
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/comparison.py
+	$(BIN)/python benchmarks/weights.py
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info

@@ -58,8 +58,8 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
         self._patch(pl_module)
         override(strategy, "backward", partial(_backward_from_zero_if_none, pl_module), self._undo)
         override(precision, "backward", partial(_backward_or_join, pl_module), self._undo)
-        if trainer.world_size > 1:
-            override(strategy, "training_step", partial(_zero_loss_if_none, pl_module), self._undo)
+        without_loss = _zero_loss_if_none if trainer.world_size > 1 else _drop_if_none
+        override(strategy, "training_step", partial(without_loss, pl_module), self._undo)
         if getattr(precision, "scaler", None) is not None:
             override(precision, "optimizer_step", _skip_scaler_if_empty, self._undo)
 
@@ -110,6 +110,13 @@ def _zero_loss_if_none(module: Any, training_step: Callable[..., Any], *args: An
     return torch.zeros((), device=module.device) if output is None else output
 
 
+def _drop_if_none(module: Any, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """On one device Lightning skips such a batch by itself. For batch weights, it must still count as a pass."""
+    if (output := training_step(*args, **kwargs)) is None and module.automatic_optimization:
+        gradpatch.backward(module, None)
+    return output
+
+
 def _backward_from_zero_if_none(module: Any, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
     return backward(torch.zeros((), device=module.device) if loss is None else loss, *args, **kwargs)
 
@@ -117,7 +124,9 @@ def _backward_from_zero_if_none(module: Any, backward: Callable[..., Any], loss:
 def _backward_or_join(module: Any, backward: Callable[..., None], loss: Any, *args: Any, **kwargs: Any) -> None:
     if loss.requires_grad:
         backward(loss, *args, **kwargs)
-    join_if_unreached(module)
+        join_if_unreached(module)
+    else:  # Also while accumulating, where a dropped batch still counts as a pass.
+        gradpatch.backward(module, None)
 
 
 def _skip_scaler_if_empty(step: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:

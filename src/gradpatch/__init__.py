@@ -7,6 +7,7 @@ from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError, GradPatchWarning
 from gradpatch.run_coverage import RunCoverage
 from gradpatch.safety import safety_loss
+from gradpatch.weighting import global_means, set_batch_weight
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,10 +19,12 @@ __all__ = [
     "backward",
     "drop_batch",
     "explain",
+    "global_means",
     "hooks",
     "patch",
     "report",
     "safety_loss",
+    "set_batch_weight",
     "status",
     "testing",
     "unpatch",

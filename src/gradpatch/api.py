@@ -1,6 +1,6 @@
 """The public calls that patch a model, run its backward, and ask about it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -14,7 +14,6 @@ from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError
 from gradpatch.options import Average, OnMissing, Options, SyncOn
 from gradpatch.step import coordinator
-from gradpatch.step.engine import Engine
 
 Model = TypeVar("Model", bound=nn.Module)
 Value = TypeVar("Value")
@@ -96,7 +95,7 @@ def backward(model_or_models: nn.Module | Iterable[nn.Module], loss: Any, **back
     if not (loss is None or isinstance(loss, (Tensor, int, float))):
         raise GradPatchError(f"gradpatch.backward takes a loss tensor, a number or None, not {type(loss).__name__}.")
     root = loss if isinstance(loss, Tensor) and loss.requires_grad else None
-    return coordinator.run_backward(_engines_of(model_or_models), root, backward_kwargs)
+    return coordinator.run_backward(registry.engines_of(model_or_models), root, backward_kwargs)
 
 
 @never_compiled
@@ -107,7 +106,9 @@ def drop_batch(model_or_models: nn.Module | Iterable[nn.Module]) -> bool:
     has run any forward since its last backward is taken to have run the same ones as the others. With none, it makes
     up for one forward of each model, in the order given.
     """
-    return coordinator.run_backward(coordinator.engines_of_peers_backward(_engines_of(model_or_models)), None, {})
+    return coordinator.run_backward(
+        coordinator.engines_of_peers_backward(registry.engines_of(model_or_models)), None, {}
+    )
 
 
 @dataclass(frozen=True)
@@ -139,13 +140,3 @@ def report(model: nn.Module, *, gather: bool = False) -> Report:
         group = engine.group if gather and (engine := patch.engine) else None
         reports.append(patch.monitor.report(partial(group.control.gather, Message.REPORT) if group else None))
     return reports[0] if len(reports) == 1 else Report.combine({f"model{i}": one for i, one in enumerate(reports)})
-
-
-def _engines_of(models: object) -> list[Engine]:
-    if isinstance(models, Mapping):
-        models = models.values()
-    listed = list(models) if isinstance(models, Iterable) and not isinstance(models, (nn.Module, Tensor)) else [models]
-    if not listed:
-        raise GradPatchError("gradpatch needs at least one model here, as in gradpatch.backward(model, loss).")
-    modules = list(map(refusals.require_module, listed))
-    return list(dict.fromkeys(engine for module in modules for engine in registry.engines_in(module)))

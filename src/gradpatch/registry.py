@@ -1,11 +1,11 @@
 """Which modules are patched, and by which engine. A patch belongs to the module, so a later wrapper gets it too."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
@@ -119,6 +119,17 @@ def engines_in(model: nn.Module) -> list[Engine]:
         engines.append(engine)
     patches = [patch for patch in require_patches(model) if patch.local or (patch.wrapper and not engines)]
     return engines + [newest for patch in patches if (newest := patch.engine) is not None]
+
+
+def engines_of(models: object) -> list[Engine]:
+    """The engines of a model, or of a list or dict of models."""
+    if isinstance(models, Mapping):
+        models = models.values()
+    listed = list(models) if isinstance(models, Iterable) and not isinstance(models, (nn.Module, Tensor)) else [models]
+    if not listed:
+        raise GradPatchError("gradpatch needs at least one model here, as in gradpatch.backward(model, loss).")
+    modules = list(map(refusals.require_module, listed))
+    return list(dict.fromkeys(engine for module in modules for engine in engines_in(module)))
 
 
 def apply(model: nn.Module, changes: dict[str, Any]) -> None:

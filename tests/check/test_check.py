@@ -65,7 +65,7 @@ def test_a_hang_fails_by_name(tmp_path, only, monkeypatch):
     monkeypatch.setattr(suite, "LOOPS", [hang])
     _, saved, checks = check(tmp_path, may_die=[0, 1])
     assert checks["stuck"] == ("hung", "ranks 0, 1 did not finish in 1.2 s")
-    assert checks["drift is named"] == ("not run", "") and not saved["passed"]
+    assert checks["step time"] == ("not run", "") and not saved["passed"]
 
 
 @pytest.mark.parametrize(

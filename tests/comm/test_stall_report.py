@@ -39,13 +39,19 @@ def test_the_table():
         (BACKWARD, at(20, loops=(), forwards=0, steps=0), "its own code"),
         (at(55, wait=Wait.BUFFERS, evaluations=3), at(54, evaluations=2), "its own code"),
         (at(60, wait=Wait.COLLECTIVE), at(55, wait=Wait.BUFFERS, evaluations=1), "call model.module"),
-        (at(60), at(56, loops=["train.py:54"], evaluations=1), "call model.module"),  # NCCL lets the host run on.
+        (at(60, wait=Wait.COLLECTIVE), at(50, wait=Wait.COLLECTIVE), "in another collective"),
+        (at(60, wait=Wait.COLLECTIVE), at(58, evaluations=1), "its own code"),
+        # NCCL lets the host run on.
+        (at(60, collectives={"0": 8}), at(56, loops=["x"], evaluations=1, collectives={"0": 9}), "call model.module"),
+        (at(44, collectives={"0": 8}), at(44, collectives={"0": 9}), "started a collective that the others have not"),
+        (at(41, wait=Wait.GRADIENTS, collectives={"1": 0}), at(44, collectives={"1": 1}), "started a collective"),
+        (at(41, wait=Wait.GRADIENTS, collectives={"0": 9}), at(38, forwards=56, collectives={"0": 8}), "its own code"),
         (BACKWARD, None, "does not answer"),
     ],
 )
 def test_the_advice_fits(others, odd, advice):
-    positions = {0: others, 1: odd, 2: others}
-    said = [line for line in describe(positions).splitlines() if line.startswith("Rank 1 ")]
+    positions = {0: odd, 1: others, 2: others}
+    said = [line for line in describe(positions).splitlines() if line.startswith("Rank 0 ")]
     assert is_stall(positions) and len(said) == 1 and advice in said[0]
     assert ("gradpatch.backward(model, None)" in said[0]) == ("backwards" in advice)
 

@@ -82,6 +82,13 @@ def evaluation_on_one_rank(rank, model, others):
     dist.barrier(others)  # rank 0
 
 
+def collective_that_does_not_block(rank, model, others):
+    loss_of(model, "ta", rank).backward()
+    queued = dist.all_reduce(torch.ones(1), group=others, async_op=True) if rank else None
+    threading.Event().wait()
+    return queued
+
+
 def busy_for_ever(rank, model, others):
     loss_of(model, "ta", rank).backward()
     while rank:
@@ -97,6 +104,7 @@ def busy_for_ever(rank, model, others):
         (logging_on_one_rank, "Rank 1 is in a collective that the others have not called"),
         (skipped_backward, "Rank 1 has gone on without a backward"),
         (evaluation_on_one_rank, "Rank 1 has run a forward through the wrapper"),
+        (collective_that_does_not_block, "Rank 1 has started a collective that the others have not"),
         (busy_for_ever, "Rank 1 is busy or stuck in its own code"),
     ],
 )
@@ -130,6 +138,23 @@ def test_a_run_that_recovers_goes_on_and_each_stall_is_reported_once(log):
 
     on_ranks(work, seconds=30)
     assert [("after 1 step\n" in text, "after 2 steps" in text) for text in log.messages] == [(1, 0), (0, 1)]
+
+
+def test_a_deadlock_right_after_a_harmless_stall_is_reported_too(log):
+    def loop(rank, others):
+        train(*(trained := patched_layers(stall_seconds=SECONDS)), rank, steps=1)
+        log.wait(rank)
+        dist.barrier()
+        dist.barrier(others if rank else None)
+        return trained
+
+    def work(rank):
+        log.listen()
+        threading.Thread(target=loop, args=(rank, dist.new_group()), daemon=True).start()
+        log.wait(2)
+
+    on_ranks(work, seconds=30)
+    assert "its own code" in log.messages[0] and "collective" in log.messages[1].splitlines()[-1]
 
 
 def test_the_report_comes_without_rank_0_and_every_timeout_carries_it(log):
@@ -166,6 +191,21 @@ def test_slow_ranks_and_a_long_evaluation_on_one_rank_are_no_stall(log):
 
     on_ranks(work)
     assert log.messages == []
+
+
+def test_an_idle_model_on_fewer_ranks_is_no_stall(log):
+    def work(rank):
+        log.listen()
+        pair, model = dist.new_group([0, 1]), patched_layers(stall_seconds=SECONDS)[0]
+        idle = rank < 2 and gradpatch.patch(
+            DistributedDataParallel(Layers("t"), process_group=pair), stall_seconds=SECONDS
+        )
+        for _ in range(12):
+            time.sleep(SECONDS / 4 * (rank == 1))
+            loss_of(model, "ta", rank).backward()
+        return bool(idle)
+
+    assert on_ranks(work, 3) == [True, True, False] and log.messages == []
 
 
 def test_a_healthy_run_does_not_touch_the_store(monkeypatch):
@@ -221,7 +261,7 @@ def test_a_process_exits_cleanly_while_its_thread_is_at_work():
 import time, torch.distributed as dist
 from gradpatch.comm.stalls.watch import StallWatch
 store = dist.HashStore()
-watch = StallWatch([0, 1], 0, lambda: store)
+watch = StallWatch([0, 1], 0, lambda: lambda: store)
 watch.ask(store, 0.001)
 while not watch.report:
     time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""The examples run and learn. tests/test_cli.py runs the one for `gradpatch run`."""
+"""The examples run and learn. tests/runner/test_cli.py runs the one for `gradpatch run`."""
 
 import re
 import runpy
@@ -32,9 +32,8 @@ def test_accelerate(capfd):
     assert "DistributedDataParallel learned an audio weight of -1.00" in capfd.readouterr().out
 
 
-@pytest.mark.slow
-def test_transformers_fine_tunes_distilgpt2_where_stock_ddp_fails(capfd):
-    pytest.importorskip("peft")
+@pytest.fixture
+def distilgpt2():
     hub = pytest.importorskip("huggingface_hub")
 
     def download(rank):  # In a fork, so that this process starts no threads.
@@ -45,6 +44,19 @@ def test_transformers_fine_tunes_distilgpt2_where_stock_ddp_fails(capfd):
 
     if failure := on_ranks(download, ranks=1, init=False, seconds=600)[0]:
         pytest.skip(f"distilgpt2 cannot be downloaded: {failure}")
+
+
+@pytest.mark.slow
+def test_all_splits_of_unequal_texts_give_one_curve_only_with_batch_weights(distilgpt2):
+    result = run_python(ROOT / "examples" / "unequal_texts.py", "--steps", "3", seconds=300)
+    assert result.returncode == 0, result.stdout
+    weighted, unweighted = map(float, re.findall(r"differ by (\S+)\.", result.stdout))
+    assert weighted < 1e-4 and unweighted > 1e-2, result.stdout
+
+
+@pytest.mark.slow
+def test_transformers_fine_tunes_distilgpt2_where_stock_ddp_fails(distilgpt2, capfd):
+    pytest.importorskip("peft")
 
     def stock(rank):
         with pytest.raises(RuntimeError, match=r"ready only once|finished reduction"):

@@ -353,3 +353,14 @@ def test_a_constant_loss_on_every_rank_is_harmless():
         train(model, optimizer, rank)
 
     on_reused_ranks(work)
+
+
+def test_an_error_from_the_synchronisation_leaves_no_handover_for_the_next_model():
+    def work(rank):
+        model, optimizer = patched_layers(patience=1, on_missing="raise")
+        loss = loss_of(model, "ta", rank)
+        with pytest.raises(GradPatchError, match="no gradient"):
+            optimizer.step() if rank else loss.backward()
+        train(*patched_layers(), rank)
+
+    on_reused_ranks(work)

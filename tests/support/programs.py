@@ -45,6 +45,7 @@ class Program:
     ddp_flag: str | None
     comm_hook: bool
     overlap: bool
+    weights: list[float] | None  # What each pass draws its batch weight from.
     broadcast_bytes: int  # These models are tiny, so the size that is worth a broadcast is drawn too.
 
     def training(self, group=None):
@@ -93,14 +94,15 @@ class Program:
                 self._pass(turn)
 
     def _pass(self, turn):
-        dropped = turn.chance(self.drop)
+        dropped, shares = turn.chance(self.drop), self.models > 1 and self.models_share_blocks
+        weight = turn.random.choice(self.weights) if self.weights and not shares else None
         if dropped and turn.chance(0.5):
-            return turn.backward(None, explicit=True)
+            return turn.backward(None, explicit=True, weight=weight)
         x, loss = turn.batch(), 0
         for model in turn.model:
             x, spare = model(self._route, turn, x.detach() if turn.chance(self.ignore_output / 2) else x)
             loss = loss + (0 if turn.chance(self.ignore_output) else size_of(spare))
-        turn.backward(None if dropped else loss + size_of(x), explicit=dropped or turn.chance(0.2))
+        turn.backward(None if dropped else loss + size_of(x), explicit=dropped or turn.chance(0.2), weight=weight)
 
     def _route(self, module, turn, x):
         x = module.stem(x)
@@ -171,5 +173,6 @@ programs = st.builds(
     ddp_flag=st.sampled_from([None, "find_unused_parameters", "static_graph", "gradient_as_bucket_view"]),
     comm_hook=st.sampled_from([False, False, True]),
     overlap=st.sampled_from([True, True, True, False]),
+    weights=st.sampled_from([None, None, [1, 2, 40], [0, 0, 3, 7], [0, 1e-3, 0.7, 2**53]]),
     broadcast_bytes=st.sampled_from([1, 400, 1 << 20]),
 )

@@ -50,6 +50,7 @@ class Turn:
         self.distributed = model is not module
         self.random = random.Random(f"{seed} {rank} {step}")
         self.synchronised = []  # In the reference: what this rank gave to each synchronisation.
+        self.weighted = []  # In the reference: each weighted pass's weight and gradients.
         self._local = False
 
     def batch(self):
@@ -76,12 +77,17 @@ class Turn:
             yield
             self._local = False
 
-    def backward(self, loss, explicit=False, **kwargs):
+    def backward(self, loss, explicit=False, weight=None, **kwargs):
+        if self.distributed and weight is not None and (loss is not None or self.rank % 2):
+            gradpatch.set_batch_weight(self.wrappers, weight)
         if self.distributed and explicit:
             gradpatch.backward(self.wrappers, loss, **kwargs)
         elif torch.is_tensor(loss) and loss.requires_grad:
             loss.backward(**kwargs)
-        if not self.distributed and not self._local:
+        if not self.distributed and weight is not None:
+            self.weighted.append((weight * (loss is not None), [p.grad for p in self.module.parameters()]))
+            self.module.zero_grad()
+        elif not self.distributed and not self._local:
             self.synchronised.append([parameter.grad for parameter in self.module.parameters()])
             self.module.zero_grad()
 
@@ -123,6 +129,9 @@ class Training:
                     if given := [gradient for gradient in column if gradient is not None]:
                         mean = _sum(given) / (len(given) if average == "contributors" else self.ranks)
                         totals[index] = mean if totals[index] is None else _sum([totals[index], mean])
+            for index in range(len(totals)):
+                if (mean := _mean_over_items(turns, index, average)) is not None:
+                    totals[index] = mean if totals[index] is None else _sum([totals[index], mean])
             if self.zeros_for_none:
                 totals = [torch.zeros_like(p) if t is None else t for p, t in zip(module.parameters(), totals)]
             history.append(totals)
@@ -162,6 +171,14 @@ class Training:
                 assert got.stride() == parameter.stride(), f"{where} has other strides than its parameter"
             close = torch.allclose(got.to_dense(), want.to_dense(), rtol=self.tolerance, atol=self.tolerance)
             assert close, f"{where} is {got}, not {want}"
+
+
+def _mean_over_items(turns, index, average):
+    """A parameter's gradient from the weighted passes. Their losses are not divided by the number of passes."""
+    passes = [(n, gradients[index], len(turn.weighted)) for turn in turns for n, gradients in turn.weighted if n]
+    reached = [one for one in passes if one[1] is not None]
+    items = sum(n for n, _, _ in (reached if average == "contributors" else passes))
+    return _sum([gradient * (count * n / items) for n, gradient, count in reached]) if reached else None
 
 
 def _sum(gradients):

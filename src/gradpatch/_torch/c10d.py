@@ -33,6 +33,16 @@ def collective_counters(groups: Iterable[dist.ProcessGroup], device: torch.devic
     return counters
 
 
+def collectives_started() -> dict[str, int]:
+    """For each live group and backend, how many collectives this rank has started. NCCL's host does not wait in one."""
+    counts = {}
+    for group in live_groups():
+        with contextlib.suppress(AttributeError, RuntimeError):
+            for device in group._device_types:
+                counts[f"{group.group_name} {device.type}"] = _backend(group, device)._get_sequence_number_for_group()
+    return counts
+
+
 def live_groups() -> list[dist.ProcessGroup]:
     """Every process group of this process that has not been destroyed."""
     return list(dist.distributed_c10d._world.pg_map)

@@ -51,8 +51,8 @@ class AcceleratorBackward:
             self._prepare_scaler()
 
     def _drop_batch(self) -> None:
-        if wrapped := [model for model in self._models if gradpatch.status(model).wrapped]:
-            gradpatch.drop_batch(wrapped)
+        if patched := [model for model in self._models if gradpatch.status(model).patched]:
+            gradpatch.drop_batch(patched)
 
     def _prepare_scaler(self) -> None:
         """Guard GradScaler, which fails if it has never scaled anything, and in a step without any gradient."""

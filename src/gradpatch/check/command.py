@@ -62,7 +62,7 @@ def _require_usable(arguments: argparse.Namespace) -> None:
     if arguments.json is not None and os.environ.get("RANK", "0") == "0":
         try:
             arguments.json.parent.mkdir(parents=True, exist_ok=True)
-            arguments.json.open("a").close()
+            arguments.json.write_text('{"passed": false}\n')  # An older result must not pass for this run's.
         except OSError as error:
             raise GradPatchError(f"--json {str(arguments.json)!r} cannot be written: {error.strerror}.") from None
 

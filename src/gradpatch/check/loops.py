@@ -1,6 +1,6 @@
 """The training loops that are checked. Each is described here, and `training.py` runs it."""
 
-import importlib.util
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from gradpatch.hooks import MaskedAverageState, masked_average_hook
 from gradpatch.options import Average
 
 NO_GPU = "needs a GPU"
+_BF16, _FP16 = 2e-2, 3e-3  # The reference plays every rank on this one's device, which may round otherwise.
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,18 @@ class Loop:
 
 def _compile(wrapper: DistributedDataParallel) -> Any:
     # On a CPU, inductor would need a C++ compiler and most of a minute.
-    on_gpu = wrapper.device.type == "cuda" and importlib.util.find_spec("triton") is not None
-    return torch.compile(wrapper, backend="inductor" if on_gpu else "aot_eager")
+    use_inductor = wrapper.device.type == "cuda" and _inductor_works(wrapper.device)
+    return torch.compile(wrapper, backend="inductor" if use_inductor else "aot_eager")
+
+
+def _inductor_works(device: torch.device) -> bool:
+    """It needs triton, a C compiler, Python's headers and a recent GPU. That it lacks one is no fault of gradpatch."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device=device))
+    except Exception as error:
+        warnings.warn(f"inductor cannot run here ({type(error).__name__}), so the check uses aot_eager.", stacklevel=1)
+        return False
+    return True
 
 
 def _register(hook: Any, wrapper: DistributedDataParallel) -> DistributedDataParallel:
@@ -60,7 +71,7 @@ LOOPS = [
     Loop("detached attention", routes.detached_attention),
     Loop("detector without positives", routes.boxes_or_none),
     Loop("missing edge types", routes.some_edge_types),
-    Loop("no_grad in autocast", routes.no_grad_first, autocast=torch.bfloat16),
+    Loop("no_grad in autocast", routes.no_grad_first, autocast=torch.bfloat16, tolerance=_BF16),
     Loop("mean over all ranks"),
     Loop("mean over contributors", average="contributors"),
     Loop("accumulation under no_sync", earlier_passes=(True, True)),
@@ -70,10 +81,10 @@ LOOPS = [
     Loop("sparse embedding", routes.embedded),
     Loop("dropped batch", drop=lambda model: gradpatch.backward(model, None), set_to_none=False),
     Loop("skipped backward", drop=lambda model: None),
-    Loop("bf16", autocast=torch.bfloat16),
-    Loop("fp16 with GradScaler", autocast=torch.float16, scaler=True),
+    Loop("bf16", autocast=torch.bfloat16, tolerance=_BF16),
+    Loop("fp16 with GradScaler", autocast=torch.float16, scaler=True, tolerance=_FP16),
     Loop("fused AdamW", fused=True),
-    Loop("fused AdamW with GradScaler", autocast=torch.float16, scaler=True, fused=True),
+    Loop("fused AdamW with GradScaler", autocast=torch.float16, scaler=True, fused=True, tolerance=_FP16),
     Loop("side stream", set_to_none=False, side_stream=True, needs_gpu=True),
     Loop("all-reduce comm hook", average="contributors", prepare=partial(_register, default_hooks.allreduce_hook)),
     Loop("fp16 comm hook", prepare=partial(_register, default_hooks.fp16_compress_hook), tolerance=2e-2),

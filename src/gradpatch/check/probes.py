@@ -3,6 +3,7 @@
 import statistics
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,16 @@ from gradpatch import registry
 _WARM_UP, _TIMED = 10, 20
 _LAYERS = 16
 Facts = dict[str, Any]
+
+
+def connect(device: torch.device, facts: Facts) -> list[str]:
+    """Make the first collectives, for which NCCL builds its communicator, and learn each rank's hardware."""
+    step, model = _workload(device, width=32, overlap=True)
+    step()
+    everyones = [""] * dist.get_world_size()
+    dist.all_gather_object(everyones, facts["hardware"])
+    facts["control_group"], facts["hardware_of_all_ranks"] = _has_control_group(model), dict(Counter(everyones))
+    return []
 
 
 def drift_is_named(device: torch.device, facts: Facts) -> list[str]:
@@ -46,12 +57,11 @@ def host_does_not_wait(device: torch.device, facts: Facts) -> list[str]:
 
 def step_time(device: torch.device, facts: Facts) -> list[str]:
     """Time a model that uses all its parameters, stock and patched in turns. No time is a fault."""
-    width = 2048 if device.type == "cuda" else 256
-    (stock, _), (patched, model) = _workload(device, width), _workload(device, width, overlap=True)
+    width = 256  # The time of the host then shows, and the traffic suits a slow network.
+    (stock, _), (patched, _) = _workload(device, width), _workload(device, width, compare_every=100)
     times = [[_seconds(step, device) for step in (stock, patched)] for _ in range(_WARM_UP + _TIMED)]
     medians = (round(1000 * statistics.median(column), 3) for column in zip(*times[_WARM_UP:]))
     facts["step_ms"] = dict(zip(("stock", "patched"), medians))
-    facts["control_group"] = _has_control_group(model)
     return []
 
 

@@ -73,6 +73,8 @@ class Results:
         if "control_group" in facts:
             apart = "connected" if facts["control_group"] else "not connected, so its messages use the model's group"
             lines.append(f"Control group: {apart}.")
+        if len(kinds := facts.get("hardware_of_all_ranks", ())) > 1:
+            lines.append(f"The ranks' hardware differs: {', '.join(kinds)}.")
         if times := facts.get("step_ms"):
             ratio = times["patched"] / times["stock"]
             lines.append(

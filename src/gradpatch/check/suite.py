@@ -65,13 +65,14 @@ def run(device: torch.device, seconds: float, file: Path | None) -> int:
 def _checks(device: torch.device, facts: probes.Facts) -> list[_Check]:
     no_gpu, alone = NO_GPU * (device.type != "cuda"), "needs two ranks" * (dist.get_world_size() < 2)
     return [
-        _Check("step time", partial(probes.step_time, device, facts)),
+        _Check("connecting", partial(probes.connect, device, facts), patience=5),
         *(
             _Check(loop.name, partial(training.find_faults, loop, device), no_gpu * loop.needs_gpu, loop.patience)
             for loop in LOOPS
         ),
         _Check("drift is named", partial(probes.drift_is_named, device, facts), alone),
         _Check("host synchronisations", partial(probes.host_does_not_wait, device, facts), no_gpu),
+        _Check("step time", partial(probes.step_time, device, facts), patience=2),
     ]
 
 

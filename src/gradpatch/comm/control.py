@@ -17,7 +17,7 @@ import torch.distributed as dist
 from gradpatch._torch.c10d import connect_gloo, group_timeout, live_groups, own_store
 from gradpatch.comm.gloo import recent_work, reduce_by_doubling, start_sum
 from gradpatch.comm.messages import HEADER_WORDS, Message, Words, frame, mismatch
-from gradpatch.comm.stalls.position import Wait
+from gradpatch.comm.stalls.position import Progress, Wait
 from gradpatch.comm.stalls.watch import StallWatch
 from gradpatch.errors import GradPatchError, warn
 
@@ -52,6 +52,7 @@ class ControlGroup:
         self._unreachable = False
         self._number = 0
         self._previous: Message | None = None
+        self._reserved = max(self.size, 2)
         self.expect(0, in_background=False)
 
     @property
@@ -72,15 +73,19 @@ class ControlGroup:
         default = min(self._timeout.total_seconds() / 2, _LONGEST_DEFAULT_STALL)
         self.stalls.ask(model, default if seconds is None else seconds)
 
-    def store(self) -> dist.Store | None:
-        """A store that all ranks share, or None if their process groups have been destroyed."""
+    def store(self) -> Callable[[], dist.Store] | None:
+        """What connects to a store that all ranks share, or None if their process groups have been destroyed."""
         alive = live_groups()
         group = next((group for group in list(self._groups) if group in alive), None)
-        return None if group is None else own_store(group, f"gradpatch-stalls/{self._name}")
+        return None if group is None else functools.partial(own_store, group, f"gradpatch-stalls/{self._name}")
 
     def expect(self, words: int, in_background: bool) -> None:
         """Set the size of all messages, and whether some may run in the background. All ranks must set the same."""
-        self._words, self._in_background = max(words, self.size, 2), in_background
+        self._words, self._in_background = max(words, self._reserved), in_background
+
+    def reserve(self, words: int) -> None:
+        """Let messages be this long from now on, whatever is expected later. All ranks must do the same."""
+        self._reserved, self._words = max(self._reserved, words), max(self._words, words)
 
     def sum(self, message: Message, payload: Words) -> None:
         """Sum the payload over the ranks, in place."""
@@ -143,8 +148,7 @@ class ControlGroup:
     def waiting_for(self, what: str, wait: Wait = Wait.GRADIENTS) -> Iterator[None]:
         """Show a wait to the stall watch, and turn a failed collective into an error that says what it was for."""
         self.require_in_step()
-        progress = self.stalls.progress
-        outer, progress.wait = progress.wait, wait
+        outer, Progress.wait = Progress.wait, wait
         try:
             yield
         except (GradPatchError, torch.cuda.OutOfMemoryError):
@@ -156,10 +160,10 @@ class ControlGroup:
                 f"Then restart from a checkpoint. The backend said: {error}"
             ) from error
         finally:
-            progress.wait = outer
+            Progress.wait = outer
 
     def _exchanging(self, message: Message) -> contextlib.AbstractContextManager[None]:
-        is_call = message in (Message.PATCH, Message.REPORT)
+        is_call = message in (Message.PATCH, Message.MEANS, Message.REPORT)
         return self.waiting_for(f"the other ranks to {message.value}", Wait.COLLECTIVE if is_call else Wait.GRADIENTS)
 
     def _frame(self, message: Message, payload: Words) -> Words:
@@ -215,7 +219,7 @@ class ControlGroup:
             return connect_gloo(group, f"gradpatch/{self._name}", self._timeout * _PATIENCE)
 
 
-def _store_of(reference: "weakref.ref[ControlGroup]") -> dist.Store | None:
+def _store_of(reference: "weakref.ref[ControlGroup]") -> Callable[[], dist.Store] | None:
     return None if (control := reference()) is None else control.store()
 
 

@@ -6,12 +6,16 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from gradpatch.comm.amounts import WORDS
+from gradpatch.comm.messages import Words
+
 Counts = NDArray[np.uint16]
 _LANES = 4  # Four 16-bit counts travel in one int64, which every backend can sum.
 _RANK_FACTS = 8
-_MODEL_FACTS = 16
+_MODEL_FACTS = 20
 _ROWS = 7
 _ALL_EQUAL_COUNTS = 16
+_AMOUNTS = 2
 _MOST_RANKS_TO_NAME = 255  # A sum of more could overflow its 16 bits.
 _BITS = np.arange(_ALL_EQUAL_COUNTS)
 
@@ -35,7 +39,7 @@ class ModelFact(IntEnum):
     HOOKED = 2  # It has a comm hook.
     PARTIAL = 3  # Its gradients hold part of a local backward that failed.
     INHERITED = 4  # Under join(), it had gradients before this step, which may hold an earlier result.
-    OWED = 5  # It is armed and has gradients from no_sync(), so it is due even if this backward misses it.
+    OWED = 5  # It is due even if this backward misses it, for its gradients from no_sync() or its batch weight.
     SKIPS_BROADCAST = 6  # Its next forward would not broadcast the buffers.
     STEPPING = 7  # This rank came from its optimizer's step.
     EDITED = 8  # This rank is late, and has gradients that are not simply those of its local passes.
@@ -45,6 +49,9 @@ class ModelFact(IntEnum):
     CHECKSUMS_WAIT = 12  # Reading its checksums now would wait for a GPU.
     UNFED = 13  # It is wanted, and no backward has given it a gradient on this rank.
     ARMED = 14  # It awaits a synchronised backward.
+    WEIGHTED = 15  # Its gradients hold a pass that had a batch weight.
+    UNWEIGHTED = 16  # They hold one that had none.
+    WEIGHS_EACH = 17  # Its average needs each parameter's own sum of weights.
 
 
 class AllEqual:
@@ -66,11 +73,14 @@ class AllEqual:
 class ModelMap:
     """One model's part of the used map."""
 
-    _HEADER = _MODEL_FACTS + 2 * _ALL_EQUAL_COUNTS
+    _HEADER = _MODEL_FACTS + 3 * _ALL_EQUAL_COUNTS
 
-    def __init__(self, counts: Counts) -> None:
+    def __init__(self, counts: Counts, amounts: Words) -> None:
         self.facts = counts[:_MODEL_FACTS]
-        self.steps, self.learning_rates = map(AllEqual, counts[_MODEL_FACTS : self._HEADER].reshape(2, -1))
+        all_equal = counts[_MODEL_FACTS : self._HEADER].reshape(3, -1)
+        self.steps, self.learning_rates, self.passes = map(AllEqual, all_equal)
+        # The batch weights and this rank's share of an earlier result. Then, with room, each parameter's weights.
+        self.weights, self.parameter_weights = amounts[: _AMOUNTS * WORDS], amounts[_AMOUNTS * WORDS :]
         # For each parameter: it got a gradient; its bucket left without all of it; it is dense; it requires grad;
         # it got one that was then cleared to zeros; and it has a `.grad` at all.
         rows = counts[self._HEADER :].reshape(_ROWS, -1)
@@ -100,13 +110,16 @@ class ModelMap:
 class UsedMap:
     """The map of all models of a group. Its size depends only on which are patched, so it is the same on all ranks."""
 
-    def __init__(self, model_sizes: Sequence[int]) -> None:
-        lengths = [ModelMap.length(size) for size in model_sizes]
-        counts = np.zeros(_RANK_FACTS + _LANES * (1 + sum(lengths) // _LANES), np.uint16)
-        self.words = counts.view(np.int64)
+    def __init__(self, models: Sequence[tuple[int, bool]]) -> None:
+        """Each model comes as its number of parameters, and whether each of those has a sum of weights."""
+        lengths = [ModelMap.length(size) for size, _ in models]
+        amounts = [WORDS * (_AMOUNTS + size * weighs_each) for size, weighs_each in models]
+        end = 1 + (_RANK_FACTS + sum(lengths)) // _LANES
+        self.words = np.zeros(end + sum(amounts), np.int64)
+        counts = self.words.view(np.uint16)
         self.facts = counts[:_RANK_FACTS]
         self.models = []
         start = _RANK_FACTS
-        for length in lengths:
-            self.models.append(ModelMap(counts[start : start + length]))
-            start += length
+        for length, words in zip(lengths, amounts):
+            self.models.append(ModelMap(counts[start : start + length], self.words[end : end + words]))
+            start, end = start + length, end + words

@@ -96,17 +96,18 @@ class ArrivalLog:
     The nodes are C++ objects that the garbage collector cannot see through, so this must not hold them.
     """
 
-    __slots__ = ("_on_task", "_read", "marks", "order", "read_at", "task", "undefined")
+    __slots__ = ("_on_task", "_read", "marks", "order", "reached", "read_at", "task", "undefined")
 
     def __init__(self, count: int, on_task: Callable[[], None] | None, read: Callable[[bool], None]) -> None:
         self.marks = bytearray(count)
+        self.reached = bytearray(count)  # Like `marks`, for one pass. Whoever asks about that pass clears it.
         self.undefined: set[int] = set()  # Backward came with no gradient. A fused kernel may have written `.grad`.
         self.order: list[int] = []  # The arrivals since the last read.
         self.read_at, self._read = NEVER, read
         self.task, self._on_task = NO_TASK, on_task
 
     def node_hook(self, index: int, parameter: Tensor) -> NodeHook:
-        marks, order, on_task = self.marks, self.order, self._on_task
+        marks, reached, order, on_task = self.marks, self.reached, self.order, self._on_task
 
         def arrived(_: Any, gradients: tuple[Any, ...]) -> None:
             if on_task is not None and current_task() != self.task:
@@ -116,7 +117,7 @@ class ArrivalLog:
             if gradients[0] is None:
                 self.undefined.add(index)
             elif parameter.requires_grad:  # It may have been frozen since the forward.
-                marks[index] = USED
+                marks[index] = reached[index] = USED
             order.append(index)
             if len(order) >= self.read_at:
                 self._read(True)

@@ -24,7 +24,8 @@ def require_exact_average(used_map: UsedMap, part: ModelMap, engine: Engine | No
         )
     if edited := part.facts[ModelFact.EDITED]:
         raise GradPatchError(f"{edited} of {control.size} ranks {OWN_GRADIENTS}")
-    if used_map.facts[RankFact.JOINED] and part.facts[ModelFact.INHERITED] and engine.divisor is Divisor.WORLD:
+    divides_by_world = engine.divisor is Divisor.WORLD and not part.facts[ModelFact.WEIGHTED]
+    if used_map.facts[RankFact.JOINED] and part.facts[ModelFact.INHERITED] and divides_by_world:
         accumulating = np.array([engine.gradients.held_earlier_result()], np.int64)
         control.sum(Message.EARLIER_RESULTS, accumulating)
         if accumulating[0]:

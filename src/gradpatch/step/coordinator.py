@@ -72,9 +72,13 @@ class Synchronisation:
         self.forget()
         for sync in syncs:
             sync.finish(fact)
-        for sync in syncs if announce else ():
-            for action in sync.afterwards:
+        try:
+            for action in [action for sync in syncs for action in sync.afterwards] if announce else ():
                 action()
+        except GradPatchError:  # All ranks raise it, so none will come to the handover.
+            for sync in syncs:
+                sync.group.owed_to_late_ranks = []
+            raise
 
     def forget(self) -> None:
         global _active
@@ -111,11 +115,13 @@ def backward_reached_output(engine: Engine) -> None:
     # `autograd.grad` and a frozen model stay local.
     accumulates = accumulates_everywhere() or gradients.arrivals.log.task == task
     if accumulates and not engine.state.closed and any(parameter.requires_grad for parameter in gradients.parameters):
+        engine.weights.pass_began()
         _synchronise(engine)
 
 
 def backward_reached_parameter(engine: Engine) -> None:
     """Start the synchronisation at a model's first parameter, unless this backward is to stay local."""
+    engine.weights.pass_began()
     beside_local_pass = engine.running_sync is None and sharing.is_beside_local_pass(engine)
     unasked = engine.options.sync_on == "backward" and not sharing.any_in_no_sync(engine)
     task, state = current_task(), engine.state
@@ -126,6 +132,22 @@ def backward_reached_parameter(engine: Engine) -> None:
     else:
         for other in distributed_engines():
             other.state.backward_ran()
+
+
+def backward_reached_mean(engines: Sequence[Engine]) -> None:
+    """Start the synchronisation at a loss from `global_means`, which on this rank may lead to no model."""
+    for engine in engines if accumulates_everywhere() else ():
+        if engine.running_sync is None:
+            engine.prepare_backward(skipped_forward=False)
+        backward_reached_output(engine)
+
+
+def prepare_means(engines: Sequence[Engine], has_items: bool) -> list[Engine]:
+    """Match the forwards that a rank without items has skipped. Return the models that its backward synchronises."""
+    for engine, skipped in zip(engines, skipped_forward([engine.state for engine in engines], has_items)):
+        if skipped and not has_items and engine.forward_communicates and _uses_wrapper(engine):
+            engine.prepare_backward(skipped_forward=True)
+    return [engine for engine in engines if _is_due(engine)]
 
 
 def backward_ended(engine: Engine) -> None:
@@ -150,15 +172,20 @@ def run_backward(engines: Sequence[Engine], loss: Tensor | None, arguments: dict
     results: list[SyncResult] = []
     with ExitStack() as subscriptions:
         for engine in engines:
-            uses_wrapper = engine.options.sync_on == "forward" or engine.state.has_forwarded
-            engine.prepare_backward(skipped.get(engine, False) and uses_wrapper)
+            engine.prepare_backward(skipped.get(engine, False) and _uses_wrapper(engine))
+            if loss is None:
+                engine.weights.drop()
             engine.subscribers.append(results.append)
             subscriptions.callback(engine.subscribers.remove, results.append)
         local = [engine for engine in distributed if not _is_due(engine)]
         due = [engine for engine in distributed if engine not in local]
         synchronisation = _begin(due) if due else None
+        passes_before = {engine: engine.weights.passes_begun for engine in engines if engine not in due}
         if loss is not None:
             loss.backward(**arguments)
+        for engine, passes in passes_before.items():
+            if engine.weights.passes_begun == passes:
+                engine.pass_missed()
         if synchronisation is not None:
             synchronisation.finish(RankFact.FAILED if failed else None)
         for engine in local if failed else ():
@@ -178,12 +205,13 @@ def engines_of_peers_backward(engines: Sequence[Engine]) -> list[Engine]:
             "buffers, gradpatch cannot tell which forwards the other ranks are in. Run the same forwards on every "
             "rank, or name the models: gradpatch.backward(models, None)."
         )
-    return list(itertools.compress(distributed, reached))
+    return [*itertools.compress(distributed, reached), *(engine for engine in engines if engine.group is None)]
 
 
 def take_part_without_backward(group: GroupState, fact: RankFact, stepping: dict[Engine, list[int]]) -> GroupSync:
     """Meet the other ranks in a synchronisation, and tell them why there was no backward."""
     for engine, skipped in zip(stepping, skipped_forward([engine.state for engine in stepping], has_loss=False)):
+        engine.weights.drop()
         # By default, a rank that is late with no forward has bypassed the wrapper, as the others have.
         engine.prepare_backward(skipped and engine.options.sync_on == "backward" and engine.state.has_forwarded)
     synchronisation = _begin([])
@@ -220,6 +248,10 @@ def _running() -> Synchronisation | None:
 def _is_handling_failed_backward() -> bool:
     """Whether this runs in the `except` clause of a backward. One that fails in the loss calls no hook of ours."""
     return any(frame.f_code is torch.autograd.backward.__code__ for frame, _ in traceback.walk_tb(sys.exc_info()[2]))
+
+
+def _uses_wrapper(engine: Engine) -> bool:
+    return engine.options.sync_on == "forward" or engine.state.has_forwarded
 
 
 def _is_due(engine: Engine) -> bool:

@@ -13,6 +13,7 @@ from gradpatch.options import Options
 from gradpatch.step.averaging import Divisor
 from gradpatch.step.optimizer_steps import OptimizerSteps
 from gradpatch.step.state import StepState
+from gradpatch.step.weights import BatchWeights
 
 if TYPE_CHECKING:
     from gradpatch.step.groups import GroupState
@@ -36,6 +37,7 @@ class Engine(ABC):
         self.group = group  # None if the gradients stay in this process.
         self.state = StepState()
         self.steps = OptimizerSteps(gradients.table.index_of)
+        self.weights = BatchWeights(gradients, group.training_ranks if group else lambda: 1, self.steps.holds_any)
         self.subscribers: list[Callable[[SyncResult], None]] = []
         self.running_sync: object = None  # The coordinator's. An interrupted one lives as long as the model does.
 
@@ -55,6 +57,10 @@ class Engine(ABC):
         return False
 
     @property
+    def may_send_fp16(self) -> bool:
+        return self.weights.is_narrow
+
+    @property
     def divisor(self) -> Divisor:
         return Divisor.CONTRIBUTORS if self.options.average == "contributors" else Divisor.WORLD
 
@@ -66,6 +72,10 @@ class Engine(ABC):
     def copy_gradients(self, source: int, receive: bool) -> None:
         """Give the gradients of the rank `source` to the ranks that are to `receive` them. It is a collective."""
 
+    def pass_missed(self) -> None:
+        """Hear of a backward that stays in this process, and has not reached the model."""
+        self.weights.count_missed_pass()
+
     def publish(self, result: SyncResult) -> None:
         for subscriber in self.subscribers:
             subscriber(result)
@@ -73,6 +83,7 @@ class Engine(ABC):
     def close(self) -> None:
         """Remove the hooks."""
         self.state.close()
+        self.weights.stop()
         self.gradients.arrivals.close()
 
 

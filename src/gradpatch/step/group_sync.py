@@ -10,7 +10,7 @@ The engines' `Reduction` makes those that carry gradients.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 
 import numpy as np
@@ -27,6 +27,7 @@ from gradpatch.step.averaging import scales
 from gradpatch.step.engine import Engine, SyncResult
 from gradpatch.step.groups import GroupState, ModelSlot, Overlap
 from gradpatch.step.state import Role
+from gradpatch.step.weighing import Weighing
 
 
 class GroupSync:
@@ -41,7 +42,8 @@ class GroupSync:
         self.afterwards: list[Callable[[], None]] = []
         self._engines = group.engines  # None of them may be freed half way.
         self._used_here: dict[Engine, Mask] = {}
-        self.reduction = group.start_reduction(group, hold)
+        self._weighings = {engine: _weighing(engine, group, self.wanted, self.stepping) for engine in self._engines}
+        self.reduction = group.start_reduction(group, self._weighings, hold)
 
     def want(self, engine: Engine) -> None:
         self.group.slot_of(engine)
@@ -51,7 +53,7 @@ class GroupSync:
     def finish(self, fact: RankFact | None) -> None:
         """Exchange the used map and act on it. `fact` sets this rank apart from one that has ended its backward."""
         used_map, control = self._exchange_used_map(fact), self.group.control
-        if self._found_hidden_writes(used_map):
+        if self._found_hidden_writes(used_map) | self.group.make_room_for_weights(used_map):
             used_map = self._exchange_used_map(fact)
         facts, models = used_map.facts, list(zip(self.group.slots, used_map.models))
         self.group.vacate([bool(part.facts[ModelFact.GONE]) for _, part in models])
@@ -68,6 +70,8 @@ class GroupSync:
             for slot, part in slots:
                 agreement.require_exact_average(used_map, part, slot.engine, control)
                 _review_overlap(slot, part, used_map, completed=not failed)
+            for engine, part in () if failed else due.items():
+                self._weighings[engine].check(part, any_joined=bool(facts[RankFact.JOINED]))
             self._drop(due, failed) if failed else self._average(due, int(facts[RankFact.JOINED]))
         finally:
             if control.failure is None:
@@ -102,13 +106,17 @@ class GroupSync:
         owed = state.armed and state.accumulates_locally and fact is not RankFact.PASSING
         facts[ModelFact.WANTED] = engine in self.wanted
         facts[ModelFact.ARMED] = state.armed
-        facts[ModelFact.OWED] = owed and part.used.any()
+        stays_local = not state.armed and (engine.in_no_sync or state.accumulates_locally)
+        facts[ModelFact.OWED] = (owed and part.used.any()) or (
+            engine.weights.awaits_pass and not (stays_local or fact is not None)
+        )
         facts[ModelFact.PARTIAL] = gradients.is_partial()
         facts[ModelFact.INHERITED] = gradients.may_hold_earlier_result
         facts[ModelFact.STEPPING] = engine in self.stepping
         facts[ModelFact.EDITED] = fact is RankFact.STEPPING and gradients.were_edited(self.stepping.get(engine, ()))
         facts[ModelFact.UNFED] = fact is None and engine in self.wanted and gradients.got_nothing
         engine.steps.describe(part)
+        self._weighings[engine].describe(part, engine.divisor)
 
     def _found_hidden_writes(self, used_map: UsedMap) -> bool:
         """Mark the gradients that were written through `.data`, which no version shows. Return whether there are any.
@@ -140,8 +148,10 @@ class GroupSync:
         roles = {e: Role.FULL if failed or part.facts[ModelFact.WANTED] else Role.FLUSHED for e, part in due.items()}
         for engine in self._engines:
             engine.state.sync_ended(roles.get(engine, Role.NONE), peers_joined=joined, armed_everywhere=engine in armed)
-        for engine in due:
+        for engine, part in due.items():
             sharing.mark_synchronised(engine)
+            if (warning := self._weighings[engine].finish(part, failed)) and self.group.control.rank == 0:
+                self.afterwards.append(warning)
             engine.steps.restart(comparable=not failed)  # With no gradients, a step changes nothing.
 
     def _average(self, due: dict[Engine, ModelMap], joined: int) -> None:
@@ -149,7 +159,8 @@ class GroupSync:
         for engine, chosen in sharing.assign(used).items():
             part = due[engine]
             if used[engine].any():
-                factors = scales(engine.divisor, part.used - part.cleared, self.group.control.size, joined)
+                if (factors := self._weighings[engine].scales(part, engine.divisor)) is None:
+                    factors = scales(engine.divisor, part.used - part.cleared, self.group.control.size, joined)
                 with self._in_step_or_broken():
                     self.reduction.average(engine, part, chosen, factors)
             result = SyncResult(used[engine], self._used_here[engine], part.trainable > 0)
@@ -172,6 +183,13 @@ class GroupSync:
         except BaseException as error:
             self.group.control.fail(f"A synchronisation broke off with {error!r}. Restart from a checkpoint.")
             raise
+
+
+def _weighing(engine: Engine, group: GroupState, wanted: set[Engine], stepping: Container[Engine]) -> Weighing:
+    terms, size = group.slot_of(engine).weights, group.control.size
+    return Weighing(
+        engine.weights, terms, size, lambda: engine.may_send_fp16, lambda: engine in wanted or engine in stepping
+    )
 
 
 def _review_overlap(slot: ModelSlot, part: ModelMap, used_map: UsedMap, completed: bool) -> None:

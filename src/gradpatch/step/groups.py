@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -13,15 +13,17 @@ import torch.distributed as dist
 from gradpatch._torch.c10d import backend_of, live_groups
 from gradpatch.comm.control import ControlGroup
 from gradpatch.comm.messages import Message
-from gradpatch.comm.used_map import UsedMap
+from gradpatch.comm.used_map import ModelFact, UsedMap
 from gradpatch.errors import GradPatchError
 from gradpatch.options import Options
 from gradpatch.step.drift import DriftWatch
 from gradpatch.step.engine import Engine, Reduction
+from gradpatch.step.means import Terms
 from gradpatch.step.outside import OutsideParameters
+from gradpatch.step.weighing import Weighing, WeightTerms
 
-# Takes the group, and whether this rank must hold its gradients until backward has ended.
-StartReduction = Callable[["GroupState", bool], Reduction]
+# Takes the group, its models' weights, and whether this rank must hold its gradients until backward has ended.
+StartReduction = Callable[["GroupState", dict[Engine, Weighing], bool], Reduction]
 
 
 class Overlap(Enum):
@@ -40,6 +42,7 @@ class ModelSlot:
     reference: "weakref.ref[Engine]"
     overlap: Overlap
     drift: DriftWatch
+    weights: WeightTerms = field(default_factory=WeightTerms)
 
     @property
     def engine(self) -> Engine | None:
@@ -62,6 +65,8 @@ class GroupState:
         self.start_reduction = start_reduction
         self.slots: list[ModelSlot] = []
         self.outside = OutsideParameters()
+        self.terms = Terms(self.control)
+        self.count_active_ranks: Callable[[], int] | None = None  # Under join(). It may wait for the device.
         self.owed_to_late_ranks: list[Engine] = []  # The models whose gradients await a handover.
 
     @property
@@ -71,6 +76,11 @@ class GroupState:
     @property
     def engines(self) -> list[Engine]:
         return [engine for slot in self.slots if (engine := slot.engine) is not None]
+
+    def training_ranks(self) -> int:
+        """How many ranks have not run out of data."""
+        count = self.count_active_ranks if any(engine.under_join for engine in self.engines) else None
+        return count() if count else self.control.size
 
     def slot_of(self, engine: Engine) -> ModelSlot:
         for slot in self.slots:
@@ -112,7 +122,19 @@ class GroupState:
             self._set_slots([slot for slot, is_gone in zip(self.slots, gone) if not is_gone])
 
     def new_used_map(self) -> UsedMap:
-        return UsedMap([slot.size for slot in self.slots])
+        return UsedMap([(slot.size, slot.weights.weighs_each) for slot in self.slots])
+
+    def make_room_for_weights(self, used_map: UsedMap) -> bool:
+        """Give the used map a sum of weights for each parameter, where this one lacked that. Return whether it did."""
+        lacking = [
+            slot
+            for slot, part in zip(self.slots, used_map.models)
+            if part.facts[ModelFact.WEIGHS_EACH] and not slot.weights.weighs_each
+        ]
+        for slot in lacking:
+            slot.weights.weighs_each = True
+            self._set_slots(self.slots)
+        return bool(lacking)
 
     def _set_slots(self, slots: list[ModelSlot]) -> None:
         self.slots = slots

@@ -15,9 +15,8 @@ from gradpatch.step.groups import GroupState
 # The averages that such a rank has received, by the id of their parameter, until its optimizer has used them.
 _received: "WeakKeyDictionary[Engine, dict[int, Tensor]]" = WeakKeyDictionary()
 _loans: list[tuple[Optimizer, Engine, list[Tensor | None]]] = []
-# On a rank that still has data: a group's count of synchronisations when an iteration began, and a way to ask whether
-# any rank had run out by then. That may wait for the device.
-_iterations: "WeakKeyDictionary[GroupState, tuple[int, Callable[[], bool]]]" = WeakKeyDictionary()
+# On a rank that still has data: a group's count of synchronisations when an iteration began.
+_iterations: "WeakKeyDictionary[GroupState, int]" = WeakKeyDictionary()
 _awaiting_sync: "WeakSet[GroupState]" = WeakSet()
 
 
@@ -28,6 +27,7 @@ def shadow_peers(group: GroupState) -> None:
     try:
         for engine in engines:
             engine.steps.excuse()
+            engine.weights.close_window()
         late.take_part(group, RankFact.JOINED, [])
     finally:
         for engine in engines:
@@ -35,11 +35,12 @@ def shadow_peers(group: GroupState) -> None:
             _received.setdefault(engine, {}).update(received)
         for engine, gradients in reversed(list(zip(engines, stale))):
             engine.gradients.swap(gradients)
+            engine.weights.close_window()
             engine.steps.excuse()
 
 
-def iteration_began(group: GroupState, any_joined: Callable[[], bool]) -> None:
-    _iterations[group] = group.syncs, any_joined
+def iteration_began(group: GroupState, count_active_ranks: Callable[[], int]) -> None:
+    _iterations[group], group.count_active_ranks = group.syncs, count_active_ranks
     _awaiting_sync.discard(group)
 
 
@@ -53,8 +54,7 @@ def before_forward(group: GroupState) -> None:
         _received.pop(engine, None)
     if group in _awaiting_sync and group in _iterations:
         _awaiting_sync.remove(group)
-        syncs, any_joined = _iterations[group]
-        if syncs == group.syncs and any_joined():
+        if _iterations[group] == group.syncs and group.training_ranks() < group.control.size:
             coordinator.take_part_without_backward(group, RankFact.PASSING, {})
 
 

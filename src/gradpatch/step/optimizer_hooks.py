@@ -60,7 +60,7 @@ def _end_step(optimizer: Optimizer) -> None:
 
 def _stepped_by(optimizer: Optimizer, group: GroupState) -> list[Engine]:
     active = (engine for engine in group.engines if engine.state.lifecycle is Lifecycle.ACTIVE)
-    return [engine for engine in active if len(engine.steps.parameters_of(optimizer).indices)]
+    return [engine for engine in active if engine.steps.holds_any(optimizer)]
 
 
 def _checked(closure: Callable[..., Any], optimizer: Optimizer, models: Models) -> Callable[..., Any]:

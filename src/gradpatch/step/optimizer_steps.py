@@ -48,6 +48,9 @@ class OptimizerSteps:
             )
         return held
 
+    def holds_any(self, optimizer: Optimizer) -> bool:
+        return len(self.parameters_of(optimizer).indices) > 0
+
     def count_step(self, optimizer: Optimizer) -> OptimizerParameters:
         held = self.parameters_of(optimizer)
         held.steps, held.in_step = held.steps + 1, True

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gradpatch.grads.local import Mask
 from gradpatch.step.engine import Engine
+from gradpatch.step.state import Lifecycle
 
 # For two engines, each shared parameter's index in the first, mapped to its index in the second.
 _shared: "WeakKeyDictionary[Engine, WeakKeyDictionary[Engine, dict[int, int]]]" = WeakKeyDictionary()
@@ -45,6 +46,10 @@ def mark_synchronised(engine: Engine) -> None:
 def is_beside_local_pass(engine: Engine) -> bool:
     """Whether a model that shares parameters with this one is accumulating under no_sync()."""
     return any(sibling.state.accumulates_locally and not sibling.state.armed for sibling, _ in _siblings(engine))
+
+
+def shares_parameters(engine: Engine) -> bool:
+    return engine in _shared and any(s.state.lifecycle is Lifecycle.ACTIVE for s, _ in _siblings(engine))
 
 
 def any_in_no_sync(engine: Engine) -> bool:

@@ -48,11 +48,11 @@ class Inquiries:
         given = {rank: json.loads(text) for rank in ranks if (text := self._read(f"position/{rank}"))}
         return {rank: Position(**fields) for rank, (number, fields) in given.items() if number == inquiry.number}
 
-    def is_first_report(self, counts: str) -> bool:
-        """Whether no rank has reported a stall at these counts. Only the rank that has asked may call it."""
+    def is_first_report(self, signature: str) -> bool:
+        """Whether no rank has reported this stall. Only the rank that has asked may call it."""
         earlier = self._read(_REPORTED)
-        self._store.set(_REPORTED, counts)
-        return earlier != counts
+        self._store.set(_REPORTED, signature)
+        return earlier != signature
 
     def _swap(self, expected: Inquiry, desired: Inquiry) -> Inquiry:
         old = json.dumps(asdict(expected)) if expected.number else ""

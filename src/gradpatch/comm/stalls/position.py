@@ -12,6 +12,8 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
+from gradpatch._torch.c10d import collectives_started
+
 _PLUMBING = frozenset({"torch", "gradpatch", *sys.stdlib_module_names}) - {"__main__"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _COLLECTIVES = "torch.distributed.distributed_c10d"
@@ -30,22 +32,24 @@ class Wait(str, Enum):
 class Progress:
     """What the training thread has done with one group's models. It writes, and the watch only reads."""
 
+    # These two are the process's, since work with the models of another group is movement too.
+    events = 0
+    wait = Wait.NOTHING
+
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self.events = 0  # Anything that shows it to be moving.
         self.steps = self.forwards = 0  # Synchronisations, and forwards with gradients.
         self.evaluations = 0  # Since the last step: forwards without gradients that made a collective.
         self.in_step = False
-        self.wait = Wait.NOTHING
 
     def forward_began(self, *, grad: bool, communicates: bool) -> None:
-        self.events += 1
+        Progress.events += 1
         self.forwards += grad
         self.evaluations += communicates and not grad
         self.in_step |= grad
 
     def step_ended(self) -> None:
-        self.events += 1
+        Progress.events += 1
         self.steps += 1
         self.evaluations, self.in_step = 0, False
 
@@ -100,6 +104,7 @@ class Position:
     evaluations: int = 0
     in_step: bool = False
     moving: bool = False  # Its counts have changed of late.
+    collectives: dict[str, int] = field(default_factory=dict)  # How many it has started on each process group.
     calls: list[tuple[str, int]] = field(default_factory=list)  # Each function on its stack, with its line.
     loops: list[str] = field(default_factory=list)  # The loops that it is in, the outermost first.
 
@@ -121,6 +126,7 @@ class Position:
             progress.evaluations,
             progress.in_step,
             moving,
+            collectives_started(),
             [(f"{Path(frame.file).name} {frame.function}", frame.line) for frame in frames],
             [loop for frame in frames for loop in _loops_around(frame)],
         )

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from gradpatch.comm.stalls.position import Position, Wait
@@ -10,6 +10,7 @@ from gradpatch.comm.stalls.position import Position, Wait
 Positions = Mapping[int, Position | None]  # By global rank. One that does not answer has None.
 
 _MOST_ROWS, _MOST_RANGES, _MOST_ADVICE = 8, 5, 3
+_HELD_UP = [Wait.NOTHING, Wait.COLLECTIVE, Wait.BUFFERS, Wait.GRADIENTS]  # Ever more surely by another rank.
 
 # Each follows the ranks that it is about. A pair in braces has the words for one rank and for several.
 _SILENT = (
@@ -25,6 +26,14 @@ _FEWER_BACKWARDS = (
     "synchronised backwards. One that has no loss calls gradpatch.backward(model, None)."
 )
 _LONE_COLLECTIVE = "{is|are} in a collective that the others have not called. Call it on every rank."
+_OTHER_COLLECTIVE = (
+    "{is|are} in another collective than the others. Either some ranks make a call that all must make, or they have "
+    "had different numbers of batches."
+)
+_QUEUED_COLLECTIVE = (
+    "{has|have} started a collective that the others have not. On a GPU the host goes on past it, so it may be at an "
+    "earlier line. Call it on every rank."
+)
 _OWN_CODE = (
     "{is|are} busy or stuck in {its|their} own code, and the others have to wait. Look at that line. "
     "If the work is only slow, raise stall_seconds."
@@ -44,15 +53,35 @@ def is_stall(positions: Positions) -> bool:
     known = [position for position in positions.values() if position is not None]
     if any(position.moving for position in known):
         return False
-    if len({(*_row(position), position.steps, position.evaluations) for position in known}) > 1:
+    if _ahead(positions) or len({(*_row(one), one.steps, one.evaluations) for one in known}) > 1:
         return True
     # Ranks that do not answer and that nobody waits for have simply finished.
     return len(known) < len(positions) and any(one.wait is not Wait.NOTHING or one.in_step for one in known)
 
 
+def signature(positions: Positions) -> str:
+    """What stays the same throughout one stall: the counts, and the places of the ranks that wait."""
+    known = [position for position in positions.values() if position is not None]
+    counts = max((one.steps, one.forwards, one.evaluations, sum(one.collectives.values())) for one in known)
+    return repr((counts, sorted({one.place for one in known if one.wait is not Wait.NOTHING})))
+
+
 def describe(positions: Positions) -> str:
     """The table of the places, with the advice below it."""
     return "\n".join([*_table(positions), *_advice(positions)])
+
+
+def _ahead(positions: Positions) -> list[int]:
+    """The ranks that have started more collectives on some group than others have."""
+    known = {rank: position for rank, position in sorted(positions.items()) if position is not None}
+    least: dict[str, int] = {}
+    for position in known.values():
+        least.update({group: min(count, least.get(group, count)) for group, count in position.collectives.items()})
+    return [
+        rank
+        for rank, position in known.items()
+        if any(count > least[group] for group, count in position.collectives.items())
+    ]
 
 
 def _row(position: Position) -> tuple[str, str, str, Wait]:
@@ -103,9 +132,13 @@ def _advice(positions: Positions) -> list[str]:
         least = min(position.evaluations for position in known.values())
         about[_LONE_EVALUATION] = [rank for rank, position in known.items() if position.evaluations > least]
     else:
-        lead = max(known.values(), key=_precedence)
+        company, ahead = Counter(map(_row, known.values())), set(_ahead(positions))
+        hidden = {rank for rank in ahead if known[rank].wait is Wait.NOTHING or len(company) == 1}
+        lead = max(known.values(), key=lambda one: (_HELD_UP.index(one.wait), one.forwards, company[_row(one)]))
         for rank, position in known.items():
-            if _row(position) != _row(lead):
+            if rank in hidden:
+                about[_QUEUED_COLLECTIVE].append(rank)
+            elif _row(position) != _row(lead) and not (hidden and lead.wait is Wait.NOTHING):
                 about[_reason(position, lead)].append(rank)
         if lead.wait is Wait.BUFFERS and about.keys() - {_OWN_CODE}:  # It may be these ranks that are astray.
             about[_FORWARD] = [rank for rank, position in known.items() if position.wait is Wait.BUFFERS]
@@ -115,13 +148,12 @@ def _advice(positions: Positions) -> list[str]:
 def _evaluate_unequally(positions: list[Position]) -> bool:
     """Whether some have evaluated more than others, which are not simply slower in the same loop."""
     lead = max(positions, key=lambda position: position.evaluations)
+    if lead.wait is Wait.NOTHING and positions.index(lead) not in _ahead(
+        dict(enumerate(positions))
+    ):  # Its forwards have come to no harm.
+        return False
     behind = [position for position in positions if position.evaluations < lead.evaluations]
     return any(one.wait is not Wait.NOTHING or not lead.loops or one.has_left_loop_of(lead) for one in behind)
-
-
-def _precedence(position: Position) -> tuple[int, int]:
-    """Orders the ranks by how surely they are the ones that are held up."""
-    return [Wait.NOTHING, Wait.COLLECTIVE, Wait.BUFFERS, Wait.GRADIENTS].index(position.wait), position.forwards
 
 
 def _reason(position: Position, lead: Position) -> str:
@@ -133,6 +165,8 @@ def _reason(position: Position, lead: Position) -> str:
             return _FEWER_BACKWARDS
     if has_left and position.is_past(lead) and (position.forwards < lead.forwards or lead.wait is Wait.GRADIENTS):
         return _FEWER_BATCHES
+    if position.wait is lead.wait is Wait.COLLECTIVE:
+        return _OTHER_COLLECTIVE
     return {Wait.NOTHING: _OWN_CODE, Wait.BUFFERS: _FORWARD}.get(position.wait, _LONE_COLLECTIVE)
 
 

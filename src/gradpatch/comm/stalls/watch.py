@@ -15,14 +15,15 @@ import torch.distributed as dist
 
 from gradpatch.comm.stalls.inquiry import Inquiries, Inquiry
 from gradpatch.comm.stalls.position import Position, Progress, Stack, stack_of
-from gradpatch.comm.stalls.report import Positions, describe, is_stall
+from gradpatch.comm.stalls.report import Positions, describe, is_stall, signature
 
 _LONGEST_TICK, _LONGEST_INQUIRY, _LONGEST_JOIN = 3.0, 15.0, 1.0  # In seconds.
 _LEAST_TICKS = 10  # In `stall_seconds`.
 _SETTLED = 3  # Equal looks at a stack, after which a rank has come to rest.
 
 _logger = logging.getLogger("gradpatch")
-Connect = Callable[[], dist.Store | None]  # It gives None once the process group is gone.
+# It gives a function that connects to the store, or None once the process group is gone.
+Connect = Callable[[], Callable[[], dist.Store] | None]
 
 
 class StallWatch:
@@ -121,10 +122,12 @@ class _Watcher(threading.Thread):
             self._note_stack(now)
         if now - self._synchronised_at < self.seconds:
             return
-        if self._inquiries is None and (store := self._connect()) is not None:
-            self._inquiries = Inquiries(store, self._rank)
-        if self._inquiries is not None:
-            self._take_part(self._inquiries, now)
+        if (connect := self._connect()) is None:
+            self._inquiries = None
+            return
+        self._inquiries = self._inquiries or Inquiries(connect(), self._rank)
+        del connect  # It holds the process group.
+        self._take_part(self._inquiries, now)
 
     def _note_stack(self, now: float) -> None:
         stack = stack_of(self._progress.thread)
@@ -161,8 +164,7 @@ class _Watcher(threading.Thread):
             return inquiries.close(inquiry, "")
         positions: Positions = {rank: answers.get(rank) for rank in self._ranks}
         inquiry = inquiries.close(inquiry, report := describe(positions))
-        counts = max((one.steps, one.forwards, one.evaluations) for one in answers.values())
-        if is_stall(positions) and inquiries.is_first_report(str(counts)):
+        if is_stall(positions) and inquiries.is_first_report(signature(positions)):
             places = "the ranks are in different places" if all(positions.values()) else "not every rank answers"
             _logger.warning("gradpatch: no progress for %g s, and %s.\n%s", self.seconds, places, report)
         return inquiry

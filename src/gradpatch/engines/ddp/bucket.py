@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from gradpatch._torch.tensors import CAN_ALIAS, copy_all, zero_all
+from gradpatch._torch.tensors import CAN_ALIAS, copy_all, scale_all, zero_all
 from gradpatch.engines.ddp.layouts import Layout
 from gradpatch.engines.ddp.memory import BucketMemory
 from gradpatch.engines.ddp.plan import Indices
@@ -73,6 +74,14 @@ class Bucket:
         copy_all(targets, sources)
         if targets and scale != 1:
             self.buffer[self._large_elements :].mul_(scale)
+
+    def scale(self, factors: NDArray[np.float64]) -> None:
+        """Multiply each slot by its factor."""
+        places = np.flatnonzero(factors != 1)
+        if len(places) == len(factors) and (factors == factors[0]).all():
+            self.buffer.mul_(float(factors[0]))
+        elif len(places):
+            scale_all([self.slots[place] for place in places.tolist()], factors[places].tolist())
 
     def claim_buffer(self) -> None:
         """Make sure of a buffer. The last one serves again, unless it is still some gradient's memory."""

@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import (
+    PowerSGDState,
+    batched_powerSGD_hook,
+    powerSGD_hook,
+)
 
 from gradpatch._torch.c10d import backend_of
 from gradpatch._torch.ddp import python_comm_hook
@@ -15,6 +19,12 @@ from gradpatch.engines.ddp.bucket import Bucket
 from gradpatch.errors import GradPatchError
 
 _LOCAL_HOOKS = ("ddp_comm_hooks.post_localSGD_hook", "ddp_comm_hooks.debugging_hooks")
+_HOOKS_WITHOUT_FP16 = (
+    default_hooks.allreduce_hook,
+    default_hooks.bf16_compress_hook,
+    powerSGD_hook,
+    batched_powerSGD_hook,
+)
 _BUILT_IN = {"ALLREDUCE": default_hooks.allreduce_hook, "FP16_COMPRESS": default_hooks.fp16_compress_hook}
 
 
@@ -54,6 +64,7 @@ class CommHook:
         self.function, self._state = function, state
         # Another hook may start collectives from its own threads, which would look like the model's.
         self.starts_collectives_at_once = (module := str(getattr(function, "__module__", ""))).startswith("torch.")
+        self.keeps_range = function in _HOOKS_WITHOUT_FP16
         self.keeps_gradients_local = module.endswith(_LOCAL_HOOKS)
 
     @classmethod

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradpatch._torch import ddp
-from gradpatch._torch.autograd import NO_TASK, current_task
+from gradpatch._torch.autograd import NO_TASK, accumulates_everywhere, current_task
 from gradpatch._torch.dynamo import uncompiled
 from gradpatch._torch.required import require_known_torch
 from gradpatch._torch.tensors import base_of, versions_kept
@@ -147,6 +147,10 @@ class DDPEngine(Engine):
             return Divisor.CONTRIBUTORS
         return Divisor.ACTIVE_RANKS if ddp.divides_by_active_ranks(self.wrapper()) else Divisor.WORLD
 
+    @property
+    def may_send_fp16(self) -> bool:
+        return super().may_send_fp16 or (self.reducer.hook is not None and not self.reducer.hook.keeps_range)
+
     def prepare_backward(self, skipped_forward: bool = False) -> None:
         if (wrapper := self.wrapper()) is None:
             return
@@ -213,13 +217,14 @@ class DDPEngine(Engine):
             if torch.is_grad_enabled() and self.in_no_sync:
                 self.reducer.refresh()
                 coordinator.expect_backward(self)
+                if self.weights.in_use:  # A kernel may add to `.grad` before any parameter's hook has run.
+                    self._hook_outputs(output, weakly(self._local_backward_reached_output))
             elif torch.is_grad_enabled():
-                self._hook_outputs(output)
+                self._hook_outputs(output, weakly(self._backward_reached_output))
         finally:
             self.state.forward_ended(grad=torch.is_grad_enabled(), no_sync=self.in_no_sync)
 
-    def _hook_outputs(self, output: object) -> None:
-        reached = weakly(self._backward_reached_output)
+    def _hook_outputs(self, output: object, reached: Callable[..., None]) -> None:
         for tensor in leaves_in(output):
             if not isinstance(tensor, Tensor) or not tensor.requires_grad or isinstance(tensor, nn.Parameter):
                 continue
@@ -232,6 +237,10 @@ class DDPEngine(Engine):
 
     def _backward_reached_output(self) -> None:
         coordinator.backward_reached_output(self)
+
+    def _local_backward_reached_output(self) -> None:
+        if accumulates_everywhere():
+            self.weights.pass_began()
 
     def _backward_reached_parameter(self) -> None:
         coordinator.backward_reached_parameter(self)
@@ -253,8 +262,7 @@ class DDPEngine(Engine):
         join.shadow_peers(self.group)
 
     def active_ranks_counted(self, count: Callable[[], int]) -> None:
-        size = self.group.control.size
-        join.iteration_began(self.group, lambda: count() < size)
+        join.iteration_began(self.group, count)
 
     def comm_hook_registered(self, name: str) -> None:
         self._unread_hook_name = name

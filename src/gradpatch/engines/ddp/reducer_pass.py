@@ -14,7 +14,6 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradpatch._torch.tensors import scale_all
 from gradpatch.comm.gloo import recent_work
 from gradpatch.comm.used_map import ModelMap
 from gradpatch.engines.ddp.bucket import Bucket
@@ -25,6 +24,7 @@ from gradpatch.grads.arrivals import CLEARED, SENT, UNUSED, USED
 from gradpatch.grads.local import Mask
 from gradpatch.step.averaging import Divisor
 from gradpatch.step.engine import Scales
+from gradpatch.step.weighing import Weighing
 
 _ABSENT, _DENSE, _SPARSE = 0, 1, 2
 _STRIDED = torch.strided
@@ -34,8 +34,8 @@ _SENDING = "the other ranks to take a bucket of gradients"
 class ReducerPass:
     """One use of a `Reducer`, made before backward fills `.grad`. A bucket's result is the mean over all ranks."""
 
-    def __init__(self, reducer: Reducer, divisor: Divisor) -> None:
-        self.reducer = reducer
+    def __init__(self, reducer: Reducer, divisor: Divisor, weighing: Weighing) -> None:
+        self.reducer, self._weighing = reducer, weighing
         self.sent_early = 0
         self._parameters, self._marks = reducer.gradients.parameters, reducer.gradients.arrivals.marks
         self._control, self._only_used = reducer.control, divisor is Divisor.CONTRIBUTORS
@@ -66,7 +66,7 @@ class ReducerPass:
         self.reducer.gradients.local_passes.review_unchanged()
         if after_backward:
             self.reducer.gradients.mark_unseen(held)
-        used = held & (marks != UNUSED)
+        used = held & self._unsynchronised()
         offered = used if self._only_used else held
         dense, sparse = offered & (kinds == _DENSE), offered & (kinds == _SPARSE)
         part.used[:] = part.trainable[:] = used
@@ -95,6 +95,8 @@ class ReducerPass:
         if sparse := np.flatnonzero(chosen & ~dense).tolist():
             layouts = [reducer.layouts[index] for index in sparse]
             offers, control = self._offers(sparse), self._control
+            if (factors := self._weighing.factors()) is not None:
+                offers = [None if offer is None else offer * float(factors[i]) for i, offer in zip(sparse, offers)]
             means = sum_of_sparse(offers, 1 / control.size, layouts, reducer.process_group, control)
             for index, mean in zip(sparse, means):
                 self._parameters[index].grad = mean * float(scales[index])
@@ -134,7 +136,7 @@ class ReducerPass:
                 self._send(bucket, self._densified(bucket, members))
                 continue
             if sender == self._control.rank:
-                bucket.pack(self._offers(bucket.members), float(scales[bucket.members[0]]) / self._control.size)
+                self._pack(bucket, self._offers(bucket.members), scales[bucket.indices] / self._control.size)
             else:
                 bucket.claim_buffer()
             scales[bucket.indices] = 1
@@ -158,8 +160,21 @@ class ReducerPass:
         parameters = self._parameters
         if not self._only_used:
             return [parameters[index].grad for index in indices]
-        marks = self._marks[indices].tolist()
-        return [None if mark == UNUSED else parameters[index].grad for index, mark in zip(indices, marks)]
+        offered = self._unsynchronised()[indices].tolist()
+        return [parameters[index].grad if is_offered else None for index, is_offered in zip(indices, offered)]
+
+    def _unsynchronised(self) -> Mask:
+        marked, carried = self._marks != UNUSED, self._weighing.carried
+        return marked if carried is None else marked | carried
+
+    def _pack(self, bucket: Bucket, gradients: list[Tensor | None], scales: Scales) -> None:
+        """Fill a bucket with the scaled gradients, each times the factor for its batch weights."""
+        if (factors := self._weighing.factors()) is not None:
+            scales = scales * factors[bucket.indices]
+        is_uniform = bool((scales == scales[0]).all())
+        bucket.pack(gradients, float(scales[0]) if is_uniform else 1)
+        if not is_uniform:
+            bucket.scale(scales)
 
     def _densified(self, bucket: Bucket, dense: Mask) -> list[Tensor | None]:
         """The offers for a bucket. A sparse gradient goes into one when another rank's is dense."""
@@ -171,7 +186,8 @@ class ReducerPass:
     @torch.no_grad()
     def _send(self, bucket: Bucket, gradients: list[Tensor | None], number: int = 0, last: bool = False) -> None:
         hook = self.reducer.hook
-        bucket.pack(gradients, 1 if hook else 1 / self._control.size)  # Dividing first keeps fp16 in range.
+        # Dividing first keeps fp16 in range.
+        self._pack(bucket, gradients, np.full(len(gradients), 1 if hook else 1 / self._control.size))
         if hook is None:
             with self._control.waiting_for(_SENDING):
                 wait = dist.all_reduce(bucket.buffer, group=self.reducer.process_group, async_op=True).wait
@@ -199,6 +215,5 @@ class ReducerPass:
             sources.append(slots[place])
         if self._in_flight:
             self._wait_for_next()
-        rescaled = np.flatnonzero(valid & (scales != 1))
-        scale_all([slots[place] for place in rescaled.tolist()], scales[rescaled].tolist())
+        bucket.scale(np.where(valid, scales, 1))
         write_all(targets, sources)

@@ -12,6 +12,7 @@ from gradpatch.grads.aliases import separate
 from gradpatch.grads.local import Mask
 from gradpatch.step.engine import Engine, Scales
 from gradpatch.step.groups import GroupState, distributed_engines
+from gradpatch.step.weighing import Weighing
 
 if TYPE_CHECKING:
     from gradpatch.engines.ddp.engine import DDPEngine
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
 class DDPReduction:
     """The `Reduction` of the engine protocol, which says when each method is called."""
 
-    def __init__(self, group: GroupState, hold: bool) -> None:
+    def __init__(self, group: GroupState, weighings: dict[Engine, Weighing], hold: bool) -> None:
         self._control, self._engines = group.control, cast("list[DDPEngine]", group.engines)
-        self._passes: dict[Engine, ReducerPass] = {e: ReducerPass(e.reducer, e.divisor) for e in self._engines}
+        self._passes: dict[Engine, ReducerPass] = {
+            e: ReducerPass(e.reducer, e.divisor, weighings[e]) for e in self._engines
+        }
         self._early = EarlyBuckets(group, self._passes, hold)
         self._graph: list[Any] = []
         self._separated = False

@@ -1,0 +1,82 @@
+"""The public calls that make the gradient that of the mean over items, when batches hold different numbers of them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradpatch import registry
+from gradpatch._torch.dynamo import never_compiled
+from gradpatch.comm.amounts import as_amount
+from gradpatch.errors import GradPatchError
+from gradpatch.step import coordinator, sharing
+from gradpatch.step.averaging import Divisor
+from gradpatch.trainers import weight_under_trainer
+
+
+@never_compiled
+def set_batch_weight(model: nn.Module | Iterable[nn.Module], weight: float | Tensor) -> None:
+    """Let the next backward count for `weight` items, such as the batch's tokens. The loss stays their mean.
+
+    The gradient is then that of the mean over the items of all ranks, and of all passes since the gradients were
+    cleared. Call it before each of those passes, on every rank. It does not communicate.
+    """
+    engines = registry.engines_of(model)
+    amount = weight_under_trainer(as_amount(weight, "The batch weight"))
+    if any(map(sharing.shares_parameters, engines)):
+        raise GradPatchError(
+            "set_batch_weight cannot serve a DDP model that shares parameters with another. Wrap them as one module."
+        )
+    if amount is not None:
+        for engine in engines:
+            engine.weights.set(amount, was_stepped=engine.state.stepped, no_sync=engine.in_no_sync)
+
+
+@never_compiled
+def global_means(model: nn.Module | Iterable[nn.Module], terms: Mapping[str, tuple[Any, Any]]) -> dict[str, Tensor]:
+    """Turn each term's `(total, count)` into a loss whose average over the ranks is the mean over all their items.
+
+    Every rank must call it, after its forward. A rank may leave out any term, and gets a zero for it. So do all ranks
+    for a term whose counts add up to 0. A backward through any of the losses synchronises the model, as one through its
+    outputs does.
+    """
+    engines, (totals, counts) = registry.engines_of(model), _checked(terms)
+    if any(engine.divisor is Divisor.CONTRIBUTORS for engine in engines):
+        raise GradPatchError(
+            "global_means divides by the counts of all ranks, so average='contributors' would correct twice. "
+            "Patch the model with average='world'."
+        )
+    distributed = [engine for engine in engines if engine.group is not None]
+    if len(groups := {engine.group for engine in distributed if engine.group}) > 1:
+        raise GradPatchError("These models train on different ranks. Call global_means once for each of them.")
+    due = coordinator.prepare_means(distributed, any(counts.values())) if torch.is_grad_enabled() else []
+    sums, ranks = (group.terms.sum(counts), group.control.size) if (group := next(iter(groups), None)) else (counts, 1)
+    like = next(iter(totals.values()), None)
+    device = (
+        like.device if like is not None else next((p.device for e in engines for p in e.gradients.parameters), None)
+    )
+    means = {}
+    for name, count in sums.items():
+        mean = totals[name] * (ranks / count) if count and name in totals else torch.zeros((), device=device)
+        if torch.is_grad_enabled():
+            mean = mean if mean.requires_grad else mean.requires_grad_().clone()
+            mean.register_hook(never_compiled(lambda _: coordinator.backward_reached_mean(due)))
+        means[name] = mean
+    return means
+
+
+def _checked(terms: Any) -> tuple[dict[str, Tensor], dict[str, float]]:
+    if not isinstance(terms, Mapping):
+        raise GradPatchError(f"global_means takes a dict of name: (total, count), not {type(terms).__name__}.")
+    totals, counts = {}, {}
+    for name, term in terms.items():
+        if not (isinstance(name, str) and isinstance(term, (tuple, list)) and len(term) == 2):
+            raise GradPatchError(
+                f"global_means takes a string and a pair (total, count) for each term. {name!r} is not."
+            )
+        total, counts[name] = term[0], as_amount(term[1], f"The count of {name!r}")
+        if not (isinstance(total, (int, float)) or (isinstance(total, Tensor) and total.numel() == 1)):
+            raise GradPatchError(f"The total of {name!r} must be one number: the sum of its items' losses.")
+        totals[name] = torch.as_tensor(total).reshape(())
+    return totals, counts
