@@ -12,7 +12,7 @@ from contenders import Contender
 from meters import seconds_for
 from workloads import WORKLOADS, sampler_for
 
-WARM_UP, PAIRS = 8, 40
+WARM_UP, PAIRS = 8, 100
 
 
 def measure(rank, device, name, passes):
@@ -41,6 +41,6 @@ def measure(rank, device, name, passes):
 
 
 if __name__ == "__main__":
-    for workload in ("small_tensors", "language_model", "bert"):
-        for count in (1, 4):
+    for workload in ("small_tensors", "language_model"):
+        for count in (1, 3):
             print(on_ranks(measure, workload, count), flush=True)

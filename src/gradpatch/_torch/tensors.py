@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 # Up to torch 2.7, CUDA's foreach kernels count elements in 32 bits, and go out of bounds beyond that.
 _MOST_FOREACH_ELEMENTS = (1 << 31) - 1
+_dtype_of = operator.attrgetter("dtype")
 
 
 def _suit_foreach(tensors: list[Tensor]) -> bool:
@@ -36,7 +37,10 @@ def zero_all(tensors: list[Tensor]) -> None:
 
 
 def scale_all(tensors: list[Tensor], factors: list[float]) -> None:
-    if _suit_foreach(tensors):
+    if _suit_foreach(tensors) and len(set(factors)) == 1 and set(map(_dtype_of, tensors)) == {torch.float32}:
+        # On a CPU, torch would turn a number into such a tensor once for each of them.
+        torch._foreach_mul_(tensors, torch.tensor(factors[0], dtype=torch.float32, device="cpu"))
+    elif _suit_foreach(tensors):
         torch._foreach_mul_(tensors, factors)
     else:
         for tensor, factor in zip(tensors, factors):

@@ -1,6 +1,8 @@
 """Follows one model's passes, so that each counts for its batch weight. `window.py` has the arithmetic."""
 
 import copy
+import itertools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -73,7 +75,7 @@ class BatchWeights:
     @property
     def is_narrow(self) -> bool:
         """Whether some gradient is in fp16, which has no range to spare."""
-        return any(parameter.dtype is torch.float16 for parameter in self._gradients.parameters)
+        return torch.float16 in set(map(operator.attrgetter("dtype"), self._gradients.parameters))
 
     @property
     def awaits_pass(self) -> bool:
@@ -148,8 +150,8 @@ class BatchWeights:
 
     def _rescale_for(self, weight: float) -> float:
         window, filled = self._window, self._filled()
-        own, factors = window.change_unit(weight, 1 if window.total and self.is_narrow else HEADROOM)
-        if held := self._gradients.held(index for index in filled if factors[index] != 1):
+        own, factors = window.change_unit(weight, 1 if window.total > weight and self.is_narrow else HEADROOM)
+        if held := self._gradients.held(itertools.compress(filled, factors[filled] != 1)):
             with torch.no_grad():
                 scale_all(list(held.values()), factors[list(held)].tolist())
         return own
