@@ -45,12 +45,13 @@ def patch(
     compare_every: int = _default(Options.compare_every),
     stall_seconds: float | None = _default(Options.stall_seconds),
 ) -> Model:
-    """Make DDP give the gradients that one process would compute, whichever of them are missing on whichever rank.
+    """Make DDP or FSDP2 give the gradients that one process would compute, whichever of them are missing on whichever rank.
 
     Call it on every rank, as you do DDP's constructor. Patching again changes only the options that it names.
 
     Args:
-        model: a DDP model, anything that wraps one, or a plain module that is wrapped later or never.
+        model: a DDP model, a module after `fully_shard`, anything that holds those, or a plain module that DDP wraps
+            later or never.
         average: "world" divides a parameter's summed gradient by the number of ranks, which gives the gradient of
             the mean loss. "contributors" divides it by the number of ranks that gave one.
         overlap: whether buckets may leave while backward runs. Pass False if your backward starts to use
@@ -76,7 +77,7 @@ def patch(
 
 
 def unpatch(model: Model) -> Model:
-    """Give stock DDP back, with its own options and comm hook. Call it on every rank. Returns the same object."""
+    """Give stock DDP or FSDP2 back, with its own options and hooks. Call it on every rank. Returns the same object."""
     registry.remove(refusals.require_module(model))
     return model
 
@@ -117,7 +118,7 @@ class Status:
 
     Attributes:
         patched: it, or some part of it, is patched.
-        wrapped: a patched wrapper synchronises its gradients between ranks.
+        wrapped: its gradients are synchronised between ranks, by a patched wrapper or under FSDP2.
         armed: a forward outside `no_sync()` still awaits its synchronised backward.
     """
 
@@ -129,7 +130,7 @@ class Status:
 def status(model: nn.Module) -> Status:
     """Say where any module stands. It does not communicate."""
     patches = registry.patches_in(refusals.require_module(model))
-    engines = [engine for patch in patches if patch.wrapper and (engine := patch.engine)]
+    engines = [engine for patch in patches if (patch.wrapper or patch.sharded) and (engine := patch.engine)]
     return Status(bool(patches), bool(engines), any(engine.state.armed for engine in engines))
 
 

@@ -1,14 +1,15 @@
 """The wrappers that gradpatch has no engine for. Each is refused by name, before any weight moves."""
 
+from collections.abc import Iterable
+
 from torch import nn
 
 from gradpatch.errors import GradPatchError
 
-_USE_DDP = "Wrap the model in DistributedDataParallel instead, or leave gradpatch out."
+_USE_DDP = "Use DistributedDataParallel or fully_shard instead, or leave gradpatch out."
 # Known by class name, so that checking imports nothing.
 _FOREIGN_WRAPPERS = {
-    "FullyShardedDataParallel": "FSDP, which shards and reduces gradients itself",
-    "FSDPModule": "FSDP (fully_shard), which shards and reduces gradients itself",
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel), only FSDP2 (fully_shard)",
     "DeepSpeedEngine": "DeepSpeed, which reduces gradients itself",
     "DataParallel": "torch.nn.DataParallel, which has no ranks to synchronise",
     "DDP": "torch's composable replicate(), which hides its DDP wrapper",
@@ -29,9 +30,16 @@ def require_supported_model(candidate: object) -> nn.Module:
     for kind in {type(part) for part in model.modules()}:
         if (refusal := foreign_wrapper(kind)) is not None:
             raise refusal
-    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
-        raise GradPatchError(f"gradpatch cannot serve DTensor parameters (FSDP or tensor parallelism). {_USE_DDP}")
     return model
+
+
+def require_whole_parameters(parameters: Iterable[nn.Parameter]) -> None:
+    """Refuse the DTensors among parameters that no sharded model answers for."""
+    if any(type(parameter).__name__ == "DTensor" for parameter in parameters):
+        raise GradPatchError(
+            "gradpatch cannot serve DTensor parameters here, as tensor parallelism makes them. If they come from "
+            "fully_shard, call gradpatch.patch on the outermost sharded module, after sharding it and without DDP."
+        )
 
 
 def foreign_wrapper(kind: type) -> GradPatchError | None:

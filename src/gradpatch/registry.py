@@ -13,16 +13,18 @@ from torch.utils.hooks import RemovableHandle
 from gradpatch import autocast, refusals
 from gradpatch._torch.ddp import has_reducer, when_constructed
 from gradpatch._torch.dynamo import uncompiled
+from gradpatch._torch.fsdp import is_sharded
 from gradpatch._torch.required import require_known_torch
 from gradpatch.coverage.counting.monitor import Monitor
 from gradpatch.engines.ddp.engine import DDPEngine, engine_of, engines_around
 from gradpatch.engines.ddp.refusals import require_supported_modes
 from gradpatch.engines.ddp.search import wrappers_around
+from gradpatch.engines.fsdp.engine import FSDPEngine
 from gradpatch.engines.local import LocalEngine
 from gradpatch.errors import GradPatchError
 from gradpatch.grads.weak import weakly
 from gradpatch.options import Options
-from gradpatch.step import optimizer_hooks
+from gradpatch.step import coordinator, optimizer_hooks
 from gradpatch.step.engine import Engine
 
 
@@ -46,13 +48,23 @@ class Patch:
         return engine.wrapper() if isinstance(engine := self._newest(), DDPEngine) else None
 
     @property
+    def sharded(self) -> FSDPEngine | None:
+        return engine if isinstance(engine := self._newest(), FSDPEngine) and not engine.state.closed else None
+
+    @property
     def monitor(self) -> Monitor:
         """The newest engine's coverage, which outlives the engine."""
         self._refresh()
         assert self._monitor is not None
         return self._monitor
 
+    @property
+    def options(self) -> Options:
+        assert self._monitor is not None
+        return self._monitor.options
+
     def run_locally(self, module: nn.Module, options: Options) -> None:
+        refusals.require_whole_parameters(module.parameters())
         if self.local is None:
             self.adopt(LocalEngine(module, options, weakly(self._refresh)), module)
         else:
@@ -74,6 +86,9 @@ class Patch:
 
     def close(self) -> None:
         self._let_go()
+        if self.sharded is not None:
+            coordinator.abandon_interrupted()
+            self.sharded.close()
         for monitor in self._monitors.values():
             monitor.close()
 
@@ -89,6 +104,7 @@ class Patch:
         if (outdated := self.local) is None:
             return
         if (module := outdated.gradients.table.module()) is not None and not outdated.gradients.table.is_current():
+            refusals.require_whole_parameters(module.parameters())
             self._let_go()
             self.run_locally(module, outdated.options)
 
@@ -117,7 +133,9 @@ def engines_in(model: nn.Module) -> list[Engine]:
             raise _not_patched(wrapper)
         engine.serve(wrapper)
         engines.append(engine)
-    patches = [patch for patch in require_patches(model) if patch.local or (patch.wrapper and not engines)]
+    patches = [p for p in require_patches(model) if p.local or p.sharded or (p.wrapper and not engines)]
+    for sharded in filter(None, (patch.sharded for patch in patches)):
+        sharded.get_ready()
     return engines + [newest for patch in patches if (newest := patch.engine) is not None]
 
 
@@ -134,10 +152,13 @@ def engines_of(models: object) -> list[Engine]:
 
 def apply(model: nn.Module, changes: dict[str, Any]) -> None:
     require_known_torch()
-    wrappers = _wrappers_in(model) or _wrappers_around(uncompiled(model))
+    parallel = _outermost(model, lambda part: isinstance(part, DistributedDataParallel) or is_sharded(part))
+    if roots := [part for part in parallel if is_sharded(part)]:
+        _patch_sharded(model, roots, changes)
+    wrappers = [part for part in parallel if part not in roots] if parallel else _wrappers_around(uncompiled(model))
     for wrapper in wrappers:
         _patch_wrapper(wrapper, _options_within(wrapper.module).updated(**changes))
-    if not wrappers:
+    if not wrappers and not roots:
         options, module = _options_within(model).updated(**changes), uncompiled(model)
         patch = _patches.get(module) or Patch()
         patch.run_locally(module, options)
@@ -199,7 +220,7 @@ def _wrappers_around(module: nn.Module) -> list[DistributedDataParallel]:
 def _options_within(module: nn.Module) -> Options:
     """The options that were chosen earlier. They hold until a call names others."""
     if patches := patches_in(module):
-        return patches[0].monitor.options
+        return patches[0].options
     return _every_wrapper[-1][0] if _every_wrapper else Options()
 
 
@@ -208,6 +229,25 @@ def _place(engine: Engine) -> tuple[int, int]:
     if engine.group is not None:
         return engine.group.control.rank, engine.group.control.size
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def _patch_sharded(model: nn.Module, roots: list[nn.Module], changes: dict[str, Any]) -> None:
+    inside = {id(parameter) for root in roots for parameter in root.parameters()}
+    refusals.require_whole_parameters(parameter for parameter in model.parameters() if id(parameter) not in inside)
+    whole = _patches.get(uncompiled(model))  # It may have been patched before it was sharded.
+    for root in roots:
+        if any(patch.sharded for part in root.modules() if part is not root and (patch := _patches.get(part))):
+            raise GradPatchError("A unit of this sharded model is patched by itself. Patch the outermost module only.")
+        options = _options_within(model if whole else root).updated(**changes)
+        patch = _patches[root] if root in _patches and _patches[root].sharded else Patch()
+        if (engine := patch.sharded) is not None:
+            engine.patch_again(options)
+        patch.adopt(engine or FSDPEngine(root, options), root)
+        _register(root, patch)
+    if whole is not None and whole.sharded is None:
+        whole.close()
+        for module in [module for module, patch in _patches.items() if patch is whole]:
+            del _patches[module]
 
 
 def _patch_wrapper(wrapper: DistributedDataParallel, options: Options) -> None:
@@ -220,6 +260,7 @@ def _patch_wrapper(wrapper: DistributedDataParallel, options: Options) -> None:
 
 
 def _start_engine(wrapper: DistributedDataParallel, options: Options) -> None:
+    refusals.require_whole_parameters(wrapper.parameters())
     _register_wrapped(wrapper, DDPEngine(wrapper, options, on_outdated=_start_engine))
 
 
@@ -234,7 +275,10 @@ def _register(module: nn.Module, patch: Patch) -> None:
     for part in module.modules():  # The patch of a whole takes over those of its parts.
         if (earlier := _patches.get(part)) is not None and earlier is not patch and earlier.local is not None:
             earlier.close()
-            _patches[part] = patch
+            if patch.sharded is None:
+                _patches[part] = patch
+            else:
+                del _patches[part]
     _patches[module] = patch
     autocast.protect(module)
     _update_hooks()

@@ -21,7 +21,8 @@ def differing(control: ControlGroup, checksums: Words) -> NDArray[np.bool_]:
 def ranks_apart(control: ControlGroup, checksums: Words) -> list[int]:
     """The ranks whose checksums are not the most common ones. Of equally common ones, the lowest rank's win."""
     digests = np.zeros(control.size, np.int64)
-    digests[control.rank] = zlib.crc32(checksums.tobytes())
+    if (checksums >= 0).any():  # Otherwise this rank has no say.
+        digests[control.rank] = 1 + zlib.crc32(checksums.tobytes())
     control.sum(Message.CHECKSUMS, digests)
-    ((usual, _),) = Counter(digests.tolist()).most_common(1)
-    return [rank for rank, digest in enumerate(digests.tolist()) if digest != usual]
+    ((usual, _),) = Counter(filter(None, digests.tolist())).most_common(1)
+    return [rank for rank, digest in enumerate(digests.tolist()) if digest not in (0, usual)]

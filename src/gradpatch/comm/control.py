@@ -148,7 +148,8 @@ class ControlGroup:
     def waiting_for(self, what: str, wait: Wait = Wait.GRADIENTS) -> Iterator[None]:
         """Show a wait to the stall watch, and turn a failed collective into an error that says what it was for."""
         self.require_in_step()
-        outer, Progress.wait = Progress.wait, wait
+        outer = Progress.wait
+        Progress.wait = wait if outer is Wait.NOTHING else outer
         try:
             yield
         except (GradPatchError, torch.cuda.OutOfMemoryError):

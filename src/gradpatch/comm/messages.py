@@ -21,6 +21,7 @@ class Message(Enum):
     OUTSIDE_PARAMETERS = "list the parameters that they step outside the wrapper"
     EARLIER_RESULTS = "say whether they accumulate under join()"
     HANDOVER = "step, and hand their gradients to a rank that skipped backward"
+    TURN = "say which sharded unit they need next"
     MEANS = "call gradpatch.global_means"
     REPORT = "call gradpatch.report(model, gather=True)"
 

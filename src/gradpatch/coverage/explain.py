@@ -40,7 +40,8 @@ def explain(model: nn.Module, *, expect_missing: Iterable[str] = ()) -> Iterator
     named = list(module.named_parameters())
     parameters = [parameter for _, parameter in named]
     expected, notes = match_globs(as_globs(expect_missing), spellings(module, named))
-    trace, arrivals, found = Trace(module, parameters), Arrivals(parameters), Report()
+    trace = Trace(module, parameters)
+    arrivals, found = Arrivals(trace.parameters), Report()
     try:
         with _watching(model, trace, arrivals):
             yield found

@@ -1,6 +1,6 @@
 """Tells whether the gradients that a pass left are still there. `zero_grad()` calls no hook."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
@@ -21,14 +21,9 @@ class Remains:
         self._versions.record(witness := {index: gradients[index] for index in self._witness})
         self._norms = norms(witness)
 
-    def were_cleared(self, parameters: Sequence[Tensor]) -> bool | None:
+    def were_cleared(self, remaining: Callable[[list[int]], dict[int, Tensor]]) -> bool | None:
         """None if nothing shows it, since there were only zeros, if anything. It may wait for the device."""
-        if nonzero(_held(parameters, self._witness)) or nonzero(_held(parameters, self._indices)):
+        if nonzero(witness := remaining(self._witness)) or nonzero(remaining(self._indices)):
             return False
-        unchanged = all(self._versions.is_unchanged(index, parameters[index].grad) for index in self._witness)
+        unchanged = all(self._versions.is_unchanged(index, witness.get(index)) for index in self._witness)
         return None if unchanged and not nonzero(self._norms) else True
-
-
-def _held(parameters: Sequence[Tensor], indices: list[int]) -> dict[int, Tensor]:
-    """Those that have a gradient. It may be a new tensor, if the user has transformed or restored the old one."""
-    return {index: gradient for index in indices if (gradient := parameters[index].grad) is not None}

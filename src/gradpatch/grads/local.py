@@ -1,6 +1,6 @@
 """What one model's `.grad` holds on this rank that the other ranks have not seen."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,12 @@ class LocalGradients:
         hold_nodes: bool,
         on_task: Callable[[], None] | None = None,
         on_backward_end: Callable[[], None] | None = None,
+        hooked: Sequence[Tensor] | None = None,
     ) -> None:
+        """`hooked` has the tensors that backward reaches, if those are not the table's parameters."""
         self.table, self.parameters = table, table.parameters
         self.versions = GradientVersions()
-        self.arrivals = Arrivals(self.parameters, hold_nodes=hold_nodes, on_task=weakly(self._task_began))
+        self.arrivals = Arrivals(hooked or self.parameters, hold_nodes=hold_nodes, on_task=weakly(self._task_began))
         self._on_task, self._on_backward_end = on_task, on_backward_end
         self._scope: BackwardScope | None = None
         self._partial = self._lost_a_pass = False
@@ -49,6 +51,14 @@ class LocalGradients:
     def held(self, indices: Iterable[int]) -> dict[int, Tensor]:
         parameters = self.parameters
         return {index: gradient for index in indices if (gradient := parameters[index].grad) is not None}
+
+    def remaining(self, indices: Iterable[int]) -> dict[int, Tensor]:
+        """What is left of these gradients on this rank, whether it has been synchronised or not."""
+        return self.held(indices)
+
+    def own_part(self, index: int) -> Tensor:
+        """As much of the parameter as this rank has."""
+        return self.parameters[index]
 
     def pending(self, indices: Any = slice(None)) -> list[int]:
         """Those of these parameters that hold a gradient from a backward that has not been synchronised."""

@@ -17,9 +17,12 @@ PATCH_AGAIN = "Make the change before wrapping, or make it on every rank and the
 class ParameterTable:
     """A module's parameters in a fixed order, each once. It does not keep the module alive."""
 
-    def __init__(self, module: nn.Module, ignored: Collection[str] = ()) -> None:
+    def __init__(
+        self, module: nn.Module, ignored: Collection[str] = (), named: list[tuple[str, nn.Parameter]] | None = None
+    ) -> None:
+        """Take all parameters but the `ignored` ones, or else exactly the `named` ones."""
         self.module, self._ignored = weakref.ref(module), ignored
-        self.named = self._scan()
+        self.named = self._scan() if named is None else named
         self.names = [name for name, _ in self.named]
         self.parameters = [parameter for _, parameter in self.named]
         self.index_of = {id(parameter): index for index, parameter in enumerate(self.parameters)}
@@ -28,6 +31,13 @@ class ParameterTable:
         self._empty_tables: list[Any] = []
         self._members: list[object] = []
         self._frozen_newcomers: list[Tensor] = []
+
+    def replace(self, parameters: list[nn.Parameter]) -> None:
+        """Put these in the places of the present ones, for all who hold the table's lists."""
+        if not all(map(operator.is_, parameters, self.parameters)):
+            self.parameters[:], self.named[:] = parameters, zip(self.names, parameters)
+            self.index_of.clear()
+            self.index_of.update((id(parameter), index) for index, parameter in enumerate(parameters))
 
     def is_current(self) -> bool:
         """Whether the module has neither gained, lost nor materialised a parameter."""

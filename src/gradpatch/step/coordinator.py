@@ -68,7 +68,7 @@ class Synchronisation:
         sync.reduction.follow_backward(sync.wanted, current_node())
 
     def finish(self, fact: RankFact | None = None, announce: bool = True) -> None:
-        syncs = sorted(self._syncs.values(), key=lambda sync: sync.group.number)
+        syncs = sorted(self._syncs.values(), key=lambda sync: (not sync.reduction.serves_peers, sync.group.number))
         self.forget()
         for sync in syncs:
             sync.finish(fact)

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from gradpatch.comm.comparison import differing, ranks_apart
 from gradpatch.comm.control import ControlGroup
+from gradpatch.comm.messages import Words
 from gradpatch.comm.used_map import ModelFact, ModelMap, RankFact, UsedMap
 from gradpatch.errors import GradPatchError, warn
-from gradpatch.grads.checksums import Checksums
+from gradpatch.grads.checksums import ABSENT, Checksums
+from gradpatch.grads.local import Mask
 from gradpatch.step.engine import Engine
 from gradpatch.step.outside import OutsideParameters
 from gradpatch.step.suspicions import Suspicion, drift_message
@@ -34,6 +36,8 @@ class DriftWatch:
 
     def __init__(self, engine: Engine, control: ControlGroup, outside: OutsideParameters) -> None:
         self._control, self._outside = control, outside
+        self._shard, self._shards = engine.shard
+        self._has_replicas = self._shards < control.size
         self._on_host = all(parameter.is_cpu for parameter in engine.gradients.parameters)
         self._trained = np.zeros(len(engine.gradients.parameters), bool)  # What was always frozen cannot drift.
         self._step = self._compared_at = self._agreed_at = self._outside_agreed_at = 0
@@ -103,12 +107,28 @@ class DriftWatch:
         self._running = _Comparison(self._step, names, self._checksums(engine, outside), outside, suspicions)
 
     def _checksums(self, engine: Engine, outside: "list[weakref.ref[Tensor]]") -> Checksums:
-        inside = [p if trained else None for p, trained in zip(engine.gradients.parameters, self._trained)]
+        compared = (self._trained & self._has_replicas).tolist()
+        inside = [
+            engine.gradients.own_part(index) if is_compared else None for index, is_compared in enumerate(compared)
+        ]
         return Checksums([*inside, *(reference() for reference in outside)])
+
+    def _differing(self, checksums: Words) -> tuple[Mask, Words]:
+        """Where replicas differ. Also the checksums, if this rank has the first shard in which any do.
+
+        Only ranks with the same shard of a parameter are its replicas, so each shard has its own place in the message.
+        """
+        inside, outside = np.split(checksums, [len(self._trained)])
+        by_shard = np.full((self._shards if self._has_replicas else 1, len(inside)), ABSENT, np.int64)
+        by_shard[self._shard % len(by_shard)] = inside
+        differ, differ_outside = np.split(differing(self._control, np.append(by_shard, outside)), [by_shard.size])
+        differ = differ.reshape(by_shard.shape)
+        has_say = not differ.any() or differ.any(axis=1).argmax() == self._shard
+        return np.append(differ.any(axis=0), differ_outside), checksums if has_say else np.full_like(checksums, ABSENT)
 
     def _judge(self, comparison: _Comparison) -> Callable[[], None] | None:
         checksums, is_second_look, self._doubt = comparison.checksums.read(), self._doubt is not None, None
-        differ = differing(self._control, checksums)
+        differ, telling = self._differing(checksums)
         inside, outside = np.split(differ, [len(self._trained)])
         if self._apart_since is not None:
             if inside.any() or comparison.step < self._apart_since:
@@ -130,9 +150,7 @@ class DriftWatch:
             self._outside.was_named, agreed = True, min(agreed, self._outside_agreed_at)
             suspicions.add(Suspicion.OUTSIDE)
         names = list(itertools.compress(comparison.names, differ))
-        message = drift_message(
-            names, ranks_apart(self._control, checksums[differ]), agreed, comparison.step, suspicions
-        )
+        message = drift_message(names, ranks_apart(self._control, telling[differ]), agreed, comparison.step, suspicions)
         if is_fatal:
             return partial(_raise, message)
         return partial(warn, message) if self._control.rank == 0 else None

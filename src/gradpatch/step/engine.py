@@ -35,6 +35,7 @@ class Engine(ABC):
     def __init__(self, gradients: LocalGradients, options: Options, group: "GroupState | None") -> None:
         self.gradients, self.options = gradients, options
         self.group = group  # None if the gradients stay in this process.
+        self.shard = 0, 1  # Which of how many parts of each parameter this rank has.
         self.state = StepState()
         self.steps = OptimizerSteps(gradients.table.index_of)
         self.weights = BatchWeights(gradients, group.training_ranks if group else lambda: 1, self.steps.holds_any)
@@ -89,6 +90,8 @@ class Engine(ABC):
 
 class Reduction(Protocol):
     """The engines' side of one group's synchronisation. A `GroupSync` calls the methods in this order."""
+
+    serves_peers: bool  # The other ranks may need this one to finish their backward, so it must end before any other.
 
     @property
     def has_sent(self) -> bool:

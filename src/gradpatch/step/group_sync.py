@@ -107,7 +107,7 @@ class GroupSync:
         facts[ModelFact.WANTED] = engine in self.wanted
         facts[ModelFact.ARMED] = state.armed
         stays_local = not state.armed and (engine.in_no_sync or state.accumulates_locally)
-        facts[ModelFact.OWED] = (owed and part.used.any()) or (
+        facts[ModelFact.OWED] |= bool(owed and part.used.any()) or (
             engine.weights.awaits_pass and not (stays_local or fact is not None)
         )
         facts[ModelFact.PARTIAL] = gradients.is_partial()

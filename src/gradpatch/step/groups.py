@@ -142,24 +142,25 @@ class GroupState:
         self.control.expect(len(self.new_used_map().words), in_background=len(slots) > 1)
 
 
-_states: "weakref.WeakKeyDictionary[dist.ProcessGroup, GroupState]" = weakref.WeakKeyDictionary()
+_states: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[StartReduction, GroupState]]" = weakref.WeakKeyDictionary()
 
 
 def group_state_of(group: dist.ProcessGroup, device: torch.device, start_reduction: StartReduction) -> GroupState:
-    """The state of this process group's ranks. The first call for a set of ranks is a collective."""
-    if group not in _states:
+    """The state of this process group's ranks, for one kind of engine. The first call for each is a collective."""
+    if start_reduction not in _states.get(group, ()):
         likeness, live = (dist.get_process_group_ranks(group), backend_of(group, device)), live_groups()
-        sound = (state for other, state in _states.items() if other in live and state.control.failure is None)
+        kindred = (states.get(start_reduction) for other, states in _states.items() if other in live)
+        sound = (state for state in kindred if state and state.control.failure is None)
         state = next((state for state in sound if (state.ranks, state.backend) == likeness), None)
         state = state or GroupState(group, device, start_reduction)
         state.control.add(group, device)
-        _states[group] = state
-    return _states[group]
+        _states.setdefault(group, {})[start_reduction] = state
+    return _states[group][start_reduction]
 
 
 def group_states() -> list[GroupState]:
     """All of them, in the order of their first patch, which is the same on all ranks."""
-    return sorted(set(_states.values()), key=lambda state: state.number)
+    return sorted({state for states in _states.values() for state in states.values()}, key=lambda state: state.number)
 
 
 def distributed_engines() -> list[Engine]:

@@ -84,6 +84,10 @@ class StepState:
         """Expect a synchronised backward. A forward outside no_sync() does this, and frameworks do it by hand."""
         self.phase, self.forward, self.armed_after_step = Phase.ARMED, Forward.FRESH, self.stepped
 
+    def disarm(self) -> None:
+        """Expect a local backward after all, for an engine whose setting counts in backward and not in forward."""
+        self.phase = Phase.IDLE
+
     def output_reached(self, task: int) -> None:
         self._output_task = task
 

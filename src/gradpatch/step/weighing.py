@@ -55,12 +55,20 @@ class Weighing:
     ) -> None:
         self._weights, self._terms, self._ranks, self._is_pass = weights, terms, ranks, is_pass
         self._is_narrow = functools.cache(is_narrow)
+        self._total_is_known = False
         weights.sync_began()
 
     @property
     def carried(self) -> Mask | None:
         """The gradients that must travel although no backward has added to them since they last did."""
         return self._weights.offer(self._is_pass()).carried if self._weights.in_use else None
+
+    def own_total(self) -> float:
+        return self._weights.offer(self._is_pass()).total if self._weights.in_use else 0.0
+
+    def know_total(self, total: float) -> None:
+        """Take the bound from the true sum, for an engine that learns it before it sends anything."""
+        self._terms.bound, self._total_is_known = total * (self._ranks if self._is_narrow() else 1), True
 
     def factors(self) -> Numbers | None:
         """For each parameter, what this rank multiplies its gradient by before the mean over all ranks is taken."""
@@ -96,10 +104,16 @@ class Weighing:
         if not part.facts[ModelFact.WEIGHTED]:
             return None
         (total, reached), (least, most) = self._sums(part), self._range()
-        if total and not least <= total / self._terms.bound <= most:
+        if total and not self._total_is_known and not least <= total / self._terms.bound <= most:
             self._terms.bound = 2.0 ** math.ceil(math.log2(1.5 * total))
             part.late[:] = 1
         return weighted_scales(divisor, total, reached, self._terms.bound)
+
+    def scales_of_earlier_result(self, part: ModelMap, scales: Numbers) -> Numbers | None:
+        """For an engine that does not send an earlier result again: what turns that into its part of the new one."""
+        if not (part.facts[ModelFact.WEIGHTED] and (window := self._window).carried.any()):
+            return None
+        return np.where(window.carried, window.result_units * window.passes * scales / self._terms.bound, 1.0)
 
     def finish(self, part: ModelMap, failed: bool) -> Callable[[], None] | None:
         """Let the next pass go on from the result. Return what warns, if anything does."""

@@ -75,7 +75,7 @@ class BatchWeights:
     @property
     def is_narrow(self) -> bool:
         """Whether some gradient is in fp16, which has no range to spare."""
-        return torch.float16 in set(map(operator.attrgetter("dtype"), self._gradients.parameters))
+        return torch.float16 in set(map(operator.attrgetter("dtype"), self._gradients.arrivals.parameters))
 
     @property
     def awaits_pass(self) -> bool:
@@ -86,7 +86,7 @@ class BatchWeights:
         self._end_interrupted_pass()
         if not self.in_use:
             self._start()
-            held = {} if was_stepped else self._gradients.held(range(len(self._gradients.parameters)))
+            held = {} if was_stepped else self._gradients.remaining(range(len(self._gradients.parameters)))
             if nonzero(held):
                 self._window.unweighted, self._remains = True, Remains(held)
         if self._was_missed():
@@ -235,11 +235,11 @@ class BatchWeights:
 
     def _remember(self) -> None:
         filled = range(len(self._gradients.parameters)) if self._window.unweighted else self._filled()
-        self._remains = Remains(self._gradients.held(filled))
+        self._remains = Remains(self._gradients.remaining(filled))
 
     def _review(self) -> None:
         """Close the window if its gradients have been cleared. If it has none, go by the length of earlier ones."""
         if (window := self._window).is_open:
-            cleared = self._remains.were_cleared(self._gradients.parameters)
+            cleared = self._remains.were_cleared(self._gradients.remaining)
             if cleared or (cleared is None and window.is_whole and 0 < self._most_syncs <= window.syncs):
                 self.close_window()

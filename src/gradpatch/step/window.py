@@ -23,6 +23,7 @@ class Window:
         self.reached: Numbers = np.zeros(parameters)  # For each parameter, the weights of the passes that reached it.
         self.units: Numbers = np.zeros(parameters)
         self.carried: Mask = np.zeros(parameters, bool)  # The gradients that hold an earlier synchronisation's result.
+        self.result_units: Numbers = np.zeros(parameters)  # The units in which that result was left.
         self.share = 0.0  # How much of that result this rank answers for.
         self.is_whole = False  # Its figures are still those of all ranks together.
 
@@ -52,5 +53,5 @@ class Window:
     def take_result(self, total: float, reached: Numbers) -> None:
         """Note that `.grad` now is K * sum(n * g) / `reached` on every rank."""
         self.total, self.reached, self.units = total, reached, reached / max(self.passes, 1)
-        self.carried, self.share, self.is_whole = reached > 0, 0.0, True
+        self.result_units, self.carried, self.share, self.is_whole = self.units, reached > 0, 0.0, True
         self.syncs += 1

@@ -26,6 +26,7 @@ class Wait(str, Enum):
     NOTHING = ""  # As far as can be seen. A host that waits for its GPU looks the same.
     GRADIENTS = "waiting for gradients"
     BUFFERS = "waiting for the buffer broadcast"
+    UNITS = "waiting in a sharded forward"
     COLLECTIVE = "in a collective"
 
 

@@ -10,7 +10,13 @@ from gradpatch.comm.stalls.position import Position, Wait
 Positions = Mapping[int, Position | None]  # By global rank. One that does not answer has None.
 
 _MOST_ROWS, _MOST_RANGES, _MOST_ADVICE = 8, 5, 3
-_HELD_UP = [Wait.NOTHING, Wait.COLLECTIVE, Wait.BUFFERS, Wait.GRADIENTS]  # Ever more surely by another rank.
+_HELD_UP = [
+    Wait.NOTHING,
+    Wait.COLLECTIVE,
+    Wait.BUFFERS,
+    Wait.UNITS,
+    Wait.GRADIENTS,
+]  # Ever more surely by another rank.
 
 # Each follows the ranks that it is about. A pair in braces has the words for one rank and for several.
 _SILENT = (
@@ -45,6 +51,10 @@ _LONE_EVALUATION = (
 _FORWARD = (
     "{is|are} in a forward through the wrapper, which every rank must run, since it broadcasts buffers. "
     "If it is meant for some ranks only, call model.module."
+)
+_SHARDED_FORWARD = (
+    "{is|are} in a forward of a sharded model, which needs every rank's shards. Run that forward on every rank, also to "
+    "evaluate."
 )
 
 
@@ -140,6 +150,8 @@ def _advice(positions: Positions) -> list[str]:
                 about[_QUEUED_COLLECTIVE].append(rank)
             elif _row(position) != _row(lead) and not (hidden and lead.wait is Wait.NOTHING):
                 about[_reason(position, lead)].append(rank)
+        if lead.wait is Wait.UNITS and about.keys() - {_OWN_CODE}:
+            about[_SHARDED_FORWARD] = [rank for rank, position in known.items() if position.wait is Wait.UNITS]
         if lead.wait is Wait.BUFFERS and about.keys() - {_OWN_CODE}:  # It may be these ranks that are astray.
             about[_FORWARD] = [rank for rank, position in known.items() if position.wait is Wait.BUFFERS]
     return [_sentence(text, ranks) for text, ranks in about.items()][:_MOST_ADVICE]

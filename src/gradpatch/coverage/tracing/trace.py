@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradpatch._torch.autograd import NO_TASK, current_task
+from gradpatch._torch.fsdp import as_computed
 from gradpatch._torch.tracing import GRAD_MODE_SWITCH, is_innermost_mode, keywords_of_module_call, leave_mode
 from gradpatch.coverage import causes
 from gradpatch.coverage.causes import Finding, Site
@@ -40,7 +41,9 @@ class Trace(TorchFunctionMode):
         self.before_backward: Callable[[], object] | None = None
         self.blind_because: str | None = None
         self._modules = {id(module) for module in model.modules()}
-        self._owners = _owners(model, parameters)
+        wholes = as_computed(model)
+        self.parameters = parameters = [wholes.get(id(parameter), parameter) for parameter in parameters]
+        self._owners = _owners(model, parameters, wholes)
         self._first_run: dict[int, int] = {}  # For each module that ran, the length of the flow by then.
         self._hidden = {id(m): "it is inside TorchScript" for m in model.modules() if isinstance(m, _SCRIPTED)}
         self._lineage = Lineage(self.flow, parameters)
@@ -172,14 +175,14 @@ def _classes(model: nn.Module) -> set[type]:
     return {base for kind in {type(module) for module in model.modules()} for base in kind.__mro__}
 
 
-def _owners(model: nn.Module, parameters: Sequence[Tensor]) -> list[list[int]]:
+def _owners(model: nn.Module, parameters: Sequence[Tensor], wholes: Mapping[int, Tensor]) -> list[list[int]]:
     """The ids of each parameter's modules. A container never runs, so it stands for the module that holds it."""
     containers = (nn.ParameterList, nn.ParameterDict, nn.ModuleList, nn.ModuleDict)
     owners: dict[int, list[int]] = {id(parameter): [] for parameter in parameters}
 
     def claim(owner: nn.Module, holder: nn.Module) -> None:
         for parameter in holder.parameters(recurse=False):
-            owners.get(id(parameter), []).append(id(owner))
+            owners.get(id(wholes.get(id(parameter), parameter)), []).append(id(owner))
         for child in holder.children():
             if isinstance(child, containers):
                 claim(owner, child)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 class DDPReduction:
     """The `Reduction` of the engine protocol, which says when each method is called."""
 
+    serves_peers = False
+
     def __init__(self, group: GroupState, weighings: dict[Engine, Weighing], hold: bool) -> None:
         self._control, self._engines = group.control, cast("list[DDPEngine]", group.engines)
         self._passes: dict[Engine, ReducerPass] = {
