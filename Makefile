@@ -42,6 +42,7 @@ bench: $(VENV)/.full
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/comparison.py
 	$(BIN)/python benchmarks/weights.py
+	$(BIN)/python benchmarks/sharded.py
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from gradpatch import GradPatchError, status, unpatch
-from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine, refuse_unwrapped
+from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine, refuse_unwrapped, uses_fsdp1
 from gradpatch.adapting.dropping import AcceleratorBackward
 from gradpatch.adapting.overrides import override
 
@@ -17,7 +17,7 @@ try:
 except ImportError as error:
     raise missing_framework("accelerate") from error
 
-_ENGINES = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
+_ENGINES = {"FSDP": "FSDP1", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 _CURE = "Pass it to accelerator.prepare while it has trainable parameters, and never with evaluation_mode=True."
 
 
@@ -31,8 +31,8 @@ class GradPatchPlugin(Adapter):
         """
         if not isinstance(accelerator, Accelerator):
             raise GradPatchError(f"attach takes an accelerate.Accelerator, not {type(accelerator).__name__}.")
-        if engine := _ENGINES.get(accelerator.distributed_type):
-            refuse_engine(engine, "Configure Accelerate for plain multi-GPU training")
+        if (engine := _ENGINES.get(accelerator.distributed_type)) and (engine != "FSDP1" or uses_fsdp1(accelerator)):
+            refuse_engine(engine, "Configure Accelerate for plain multi-GPU training, or with fsdp_version: 2")
         earlier = getattr(accelerator, "_gradpatch_plugin", None)
         prepared = [*earlier._models, *earlier._unwrapped] if earlier else list(accelerator._models)
         if prepared and not earlier and getattr(accelerator.state.dynamo_plugin, "use_regional_compilation", False):
@@ -50,6 +50,7 @@ class GradPatchPlugin(Adapter):
         AcceleratorBackward(accelerator, self._models, self._undo)
         override(accelerator, "backward", partial(self._backward, accelerator), self._undo)
         override(accelerator, "prepare_model", partial(self._prepare_model, accelerator), self._undo)
+        override(accelerator, "prepare", partial(self._prepare, accelerator), self._undo)
         override(accelerator, "free_memory", self._free_memory, self._undo)
         override(accelerator, "log", partial(self._log, accelerator), self._undo)
         override(accelerator, "end_training", partial(self._end_training, accelerator), self._undo)
@@ -70,6 +71,15 @@ class GradPatchPlugin(Adapter):
         frozen = not any(parameter.requires_grad for parameter in prepared.parameters())
         if prepared not in self._models:
             self._adopt(prepared, accelerator.num_processes, may_be_unwrapped=evaluation_mode or frozen)
+        return prepared
+
+    def _prepare(self, accelerator: Accelerator, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Adopt what `prepare` has sharded. That does not go through `prepare_model`."""
+        prepared = prepare(*args, **kwargs)
+        if accelerator.distributed_type == "FSDP":
+            for model in prepared if isinstance(prepared, tuple) else [prepared]:
+                if isinstance(model, nn.Module) and model not in [*self._models, *self._unwrapped]:
+                    self._adopt(model, accelerator.num_processes, may_be_unwrapped=False)
         return prepared
 
     def _adopt(self, model: nn.Module, ranks: int, may_be_unwrapped: bool) -> None:

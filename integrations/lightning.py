@@ -14,7 +14,7 @@ from gradpatch.adapting.dropping import has_gradients, join_if_unreached
 from gradpatch.adapting.handover import Handover
 from gradpatch.adapting.overrides import override
 
-_ENGINES = {"FSDP": "FSDP", "DeepSpeed": "DeepSpeed", "ModelParallel": "ModelParallelStrategy (FSDP2)"}
+_ENGINES = {"FSDP": "FSDP1 (FSDPStrategy)", "DeepSpeed": "DeepSpeed"}
 
 
 def _callback_classes() -> list[type]:
@@ -49,7 +49,7 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
         strategy, precision = trainer.strategy, trainer.precision_plugin
         for mark, engine in _ENGINES.items():
             if any(mark in kind.__name__ for kind in type(strategy).__mro__):
-                refuse_engine(engine, 'Use strategy="ddp"')
+                refuse_engine(engine, 'Use strategy="ddp", or ModelParallelStrategy with fully_shard')
         self._restart_coverage()
         self._handover.clear()
         if not gradpatch.status(pl_module).patched:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradpatch import GradPatchError, GradPatchWarning
-from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine
+from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine, uses_fsdp1
 from gradpatch.adapting.dropping import AcceleratorBackward
 from gradpatch.adapting.overrides import override
 
@@ -68,8 +68,8 @@ def _calling_trainer() -> Any:
 
 
 def _refuse_engines(args: Any, trainer: Any) -> None:
-    if args.fsdp or getattr(trainer, "is_fsdp_enabled", False):
-        refuse_engine("FSDP", "Remove fsdp from the training arguments and from Accelerate's configuration")
+    if (args.fsdp or getattr(trainer, "is_fsdp_enabled", False)) and (not trainer or uses_fsdp1(trainer.accelerator)):
+        refuse_engine("FSDP1", "Set the version to 2 in fsdp_config, or remove fsdp from the training arguments")
     if args.deepspeed or getattr(trainer, "is_deepspeed_enabled", False):
         refuse_engine("DeepSpeed", "Remove deepspeed from the training arguments and from Accelerate's configuration")
 

@@ -12,6 +12,7 @@ import pytest
 
 from gradpatch.autocast import cache_drops_gradients
 from support.ranks import ROOT
+from support.sharding import needs_fsdp2
 
 STOCK_ERROR = "Expected to have finished reduction"
 
@@ -71,6 +72,19 @@ def test_the_autocast_example_says_whether_torch_has_the_bug():
     code, output = run_example("no_grad_in_autocast.py", "--stock")
     want = (1, STOCK_ERROR) if cache_drops_gradients() else (0, "no longer has this bug")
     assert code == want[0] and want[1] in output, output
+
+
+@pytest.mark.slow
+@needs_fsdp2
+def test_stock_fsdp_hangs_until_its_timeout():
+    code, output = run_example("sharded_vision_tower.py", "--stock")
+    assert code == 1 and "Timed out" in output, output
+
+
+@needs_fsdp2
+def test_patched_fsdp_trains():
+    code, output = run_example("sharded_vision_tower.py")
+    assert code == 0 and figure_after("Loss", output) < 0.01, output
 
 
 @pytest.mark.slow

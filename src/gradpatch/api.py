@@ -45,7 +45,7 @@ def patch(
     compare_every: int = _default(Options.compare_every),
     stall_seconds: float | None = _default(Options.stall_seconds),
 ) -> Model:
-    """Make DDP or FSDP2 give the gradients that one process would compute, whichever of them are missing on whichever rank.
+    """Make DDP or FSDP2 give the gradients that one process would compute, whichever are missing on whichever rank.
 
     Call it on every rank, as you do DDP's constructor. Patching again changes only the options that it names.
 

@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gradpatch {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module, purpose in (
-        ("run", run_command, "run a script, and patch every DDP model that it builds"),
+        ("run", run_command, "run a script, and patch every DDP or FSDP2 model that it builds"),
         ("report", report_command, "print a saved coverage report"),
         ("check", check_command, "hold gradpatch against one process, on this hardware"),
     ):

@@ -152,10 +152,9 @@ def engines_of(models: object) -> list[Engine]:
 
 def apply(model: nn.Module, changes: dict[str, Any]) -> None:
     require_known_torch()
-    parallel = _outermost(model, lambda part: isinstance(part, DistributedDataParallel) or is_sharded(part))
-    if roots := [part for part in parallel if is_sharded(part)]:
+    if roots := sharded_roots_in(model):
         _patch_sharded(model, roots, changes)
-    wrappers = [part for part in parallel if part not in roots] if parallel else _wrappers_around(uncompiled(model))
+    wrappers = _wrappers_in(model) or ([] if roots else _wrappers_around(uncompiled(model)))
     for wrapper in wrappers:
         _patch_wrapper(wrapper, _options_within(wrapper.module).updated(**changes))
     if not wrappers and not roots:
@@ -203,6 +202,11 @@ def _outermost(model: nn.Module, matches: Callable[[nn.Module], bool]) -> list[A
             else:
                 stack.extend(reversed(list(part.children())))
     return found
+
+
+def sharded_roots_in(model: nn.Module) -> list[nn.Module]:
+    parallel = _outermost(model, lambda part: isinstance(part, DistributedDataParallel) or is_sharded(part))
+    return list(filter(is_sharded, parallel))
 
 
 def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:

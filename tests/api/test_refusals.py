@@ -69,14 +69,11 @@ def test_deepspeed():
 
 
 @pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="FSDP needs a GPU on this torch")
-def test_fsdp():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+def test_fsdp1():
+    from torch.distributed.fsdp import FullyShardedDataParallel
 
     def work(rank):
-        with pytest.raises(GradPatchError, match="FSDP"):
-            gradpatch.patch(fully_shard(Layers("a"), mesh=init_device_mesh("cpu", (2,))))
-        with pytest.raises(GradPatchError, match="FSDP"):
+        with pytest.raises(GradPatchError, match="FSDP1"):
             gradpatch.patch(FullyShardedDataParallel(Layers("a"), device_id=torch.device("cpu")))
 
     on_ranks(work)
@@ -228,3 +225,12 @@ def test_compiled_autograd_around_backward_alone():
             optimizer.step()
 
     on_ranks(work)
+
+
+def test_fsdp2_on_a_torch_that_is_too_old(monkeypatch):
+    class FSDPModule(nn.Module):
+        pass
+
+    monkeypatch.setattr(torch, "__version__", "2.5.1+cu121")
+    with pytest.raises(GradPatchError, match=r"FSDP2 from torch 2\.6 on"):
+        gradpatch.patch(FSDPModule())

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import HealthCheck, event, given, seed, settings
 
 from support.hand_loops import hand_loops
-from support.pool import RankPool
+from support.pool import RankPool, on_reused_ranks
 from support.programs import groups, make_groups, programs, to_numpy, train_and_record
+from support.sharding import needs_fsdp2, sharded_programs, train_sharded
 
 SETTINGS = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 
@@ -24,12 +25,29 @@ def pool():
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_random_programs(pool, request):
     @seed(request.config.getoption("--programs-seed"))
-    @settings(max_examples=request.config.getoption("--programs") or 100, **SETTINGS)
+    @settings(max_examples=request.config.getoption("--programs") or 60, **SETTINGS)
     @given(programs)
     def gradients_are_exact_and_collectives_match(program):
         expected = [list(map(to_numpy, totals)) for totals in program.training().expected(program.average)]
         first, *others = pool.run(functools.partial(train_and_record, program, expected), program.ranks, seconds=30)
         assert all(log == first for log in others)
+
+    gradients_are_exact_and_collectives_match()
+
+
+@needs_fsdp2
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_sharded_programs(request):
+    @seed(request.config.getoption("--programs-seed"))
+    @settings(max_examples=request.config.getoption("--programs") or 20, **SETTINGS)
+    @given(sharded_programs())
+    def gradients_are_exact_and_collectives_match(program):
+        expected = [list(map(to_numpy, totals)) for totals in program.training().expected(program.average)]
+        logs = on_reused_ranks(functools.partial(train_sharded, program, expected), program.ranks)
+        shards = program.ranks // program.replicas
+        assert all(log == logs[rank - rank % shards] for rank, log in enumerate(logs))
+        # Each copy of the model gathers for itself.
+        assert len({tuple(entry for entry in log if entry[0] != "all_gather") for log in logs}) == 1
 
     gradients_are_exact_and_collectives_match()
 

@@ -13,6 +13,7 @@ import torch
 import gradpatch
 from gradpatch.cli import main
 from support.ranks import ROOT, on_ranks, run_python, torchrun
+from support.sharding import needs_fsdp2
 
 TRAINING = """
 import os, sys, torch, torch.distributed as dist
@@ -217,3 +218,33 @@ def test_the_console_command_imports_no_framework(tmp_path):
     (tmp_path / "check.py").write_text(f"import sys; sys.exit(7 + len({frameworks} & set(sys.modules)))")
     result = run_python(Path(sysconfig.get_path("scripts"), "gradpatch"), "run", "check.py", cwd=tmp_path)
     assert result.returncode == 7, result.stdout
+
+
+SHARDED = """
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+model, mesh = Heads(), init_device_mesh("cpu", {shape}, mesh_dim_names=("other", "data"))["data"]
+for unit in [*model.heads, model]:
+    fully_shard(unit, mesh=mesh)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(2):
+    model(dist.get_rank()).backward()
+    optimizer.step()
+assert not torch.nn.modules.module._global_forward_pre_hooks
+"""
+
+
+@needs_fsdp2
+def test_a_sharded_model_is_patched_at_its_first_forward(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINING + SHARDED.format(shape=(1, 2)))
+    assert command(tmp_path, "run", "--report", "out.json", "train.py", ranks=2) == [0, 0]
+    report = gradpatch.Report.load(tmp_path / "out.json")
+    assert (report.syncs, report.missing) == (2, ["heads.2.weight", "heads.2.bias"])
+
+
+@needs_fsdp2
+def test_a_sharded_model_that_is_refused_runs_with_one_notice(tmp_path, capfd):
+    (tmp_path / "train.py").write_text(TRAINING + SHARDED.format(shape=(2, 1)))
+    assert command(tmp_path, "run", "train.py", ranks=2) == [0, 0]
+    (notice,) = [line for line in capfd.readouterr().err.splitlines() if "gradpatch" in line]
+    assert "is left alone" in notice and "pipeline" in notice

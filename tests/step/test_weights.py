@@ -289,3 +289,20 @@ def test_models_that_cannot_take_a_weight():
             gradpatch.set_batch_weight(models[0], 1)
 
     on_reused_ranks(work)
+
+
+def test_a_local_pass_that_misses_a_model_still_counts_when_the_next_is_dropped():
+    def work(rank):
+        models = [patched(Dot()) for _ in range(2)]
+        for reached, is_local in [(2, True), (1, True), (0, False)]:
+            with contextlib.ExitStack() as stack:
+                for model in models * is_local:
+                    stack.enter_context(model.no_sync())
+                if reached:
+                    gradpatch.set_batch_weight(models, 5)
+                    (sum(model(6) for model in models[:reached]) / 3).backward()
+                else:
+                    gradpatch.backward(models, None)
+        return [model.module.a.grad.item() for model in models]
+
+    assert on_reused_ranks(work)[0] == pytest.approx([6, 3])

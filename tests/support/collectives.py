@@ -26,9 +26,15 @@ def record_collectives():
         collective = getattr(dist, name)
 
         def record(*args, **kwargs):
-            tensor = args[position]
+            tensor = [*args, *kwargs.values()][position]
             assert not tensor.is_sparse and tensor.is_contiguous(), "NCCL takes only dense, contiguous tensors"
-            log.append((name, tensor.numel(), tensor.dtype))
+            log.append(
+                (
+                    name.removesuffix("_single").removesuffix("_tensor").removesuffix("_into"),
+                    tensor.numel(),
+                    tensor.dtype,
+                )
+            )
             return collective(*args, **kwargs)
 
         setattr(dist, name, record)
@@ -36,4 +42,7 @@ def record_collectives():
     recording("all_reduce", 0)
     recording("broadcast", 0)
     recording("all_gather", 1)
+    for name in ("all_gather_single", "all_gather_into_tensor", "reduce_scatter_single", "reduce_scatter_tensor"):
+        if hasattr(dist, name):  # FSDP's, each under two names.
+            recording(name, 0)
     return log

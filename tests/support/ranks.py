@@ -131,9 +131,16 @@ def torchrun(*arguments, ranks=2, **options):
     return run_python(*launcher, "--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments, **options)
 
 
+def whole(tensor):
+    """Gathers it if it is sharded."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def assert_replicas_equal(*modules, group=None):
-    mine = torch.cat([p.detach().flatten().view(torch.uint8) for module in modules for p in module.parameters()])
+    mine = torch.cat([whole(p.detach()).flatten().view(torch.uint8) for module in modules for p in module.parameters()])
     everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(everyone, mine, group=group)
-    assert all(p.isfinite().all() for module in modules for p in module.parameters()), "a weight is not finite"
+    assert all(whole(p.detach()).isfinite().all() for module in modules for p in module.parameters()), (
+        "a weight is not finite"
+    )
     assert all(torch.equal(mine, other) for other in everyone), "the replicas drifted"

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import gradpatch
 from support.pool import on_reused_ranks
-from support.ranks import assert_replicas_equal
+from support.ranks import assert_replicas_equal, whole
 
 WIDTH = 5
 SMALL_BUCKETS = {"bucket_cap_mb": 1e-4}
@@ -42,12 +42,30 @@ def size_of(x):
     return x.abs().square().mean()
 
 
+def wrappers_in(model):
+    """Its DDP wrappers and its outermost sharded modules."""
+    if isinstance(model, DistributedDataParallel) or hasattr(model, "set_requires_gradient_sync"):
+        return [model]
+    return [wrapper for child in model.children() for wrapper in wrappers_in(child)]
+
+
+@contextlib.contextmanager
+def no_sync(wrapper):
+    if isinstance(wrapper, DistributedDataParallel):
+        with wrapper.no_sync():
+            yield
+    else:
+        wrapper.set_requires_gradient_sync(False)
+        yield
+        wrapper.set_requires_gradient_sync(True)
+
+
 class Turn:
     """One rank's part in one step."""
 
     def __init__(self, model, module, rank, step, seed=0):
         self.model, self.module, self.rank, self.step = model, module, rank, step
-        self.distributed = model is not module
+        self.distributed = model is not module or bool(self.wrappers)
         self.random = random.Random(f"{seed} {rank} {step}")
         self.synchronised = []  # In the reference: what this rank gave to each synchronisation.
         self.weighted = []  # In the reference: each weighted pass's weight and gradients.
@@ -66,13 +84,13 @@ class Turn:
 
     @property
     def wrappers(self):
-        return [part for part in self.model.modules() if isinstance(part, DistributedDataParallel)]
+        return wrappers_in(self.model)
 
     @contextlib.contextmanager
     def no_sync(self):
         with contextlib.ExitStack() as stack:
             for wrapper in self.wrappers:
-                stack.enter_context(wrapper.no_sync())
+                stack.enter_context(no_sync(wrapper))
             self._local = True
             yield
             self._local = False
@@ -147,7 +165,7 @@ class Training:
             model = self.wrap(module, options)
         else:
             model = gradpatch.patch(DistributedDataParallel(module, process_group=group, **self.ddp), **options)
-        assert any(isinstance(part, DistributedDataParallel) for part in model.modules())
+        assert wrappers_in(model)
         optimizer = _optimizer(module)
         for step, totals in enumerate(expected):
             optimizer.zero_grad(set_to_none=self.set_to_none)
@@ -163,11 +181,11 @@ class Training:
         return module if self.dtype is None else module.to(self.dtype)
 
     def _compare(self, parameter, want, where):
-        got = parameter.grad
+        got = whole(parameter.grad)
         assert (got is None) == (want is None), f"{where} is {got}, not {want}"
         if got is not None:
             assert self.zeros_for_none or got.layout == want.layout, f"{where} has layout {got.layout}"
-            if self.same_strides and not got.is_sparse:
+            if self.same_strides and got is parameter.grad and not got.is_sparse:
                 assert got.stride() == parameter.stride(), f"{where} has other strides than its parameter"
             close = torch.allclose(got.to_dense(), want.to_dense(), rtol=self.tolerance, atol=self.tolerance)
             assert close, f"{where} is {got}, not {want}"

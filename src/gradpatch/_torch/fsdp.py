@@ -13,12 +13,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
 from gradpatch._torch.dynamo import never_compiled
 
-OLDEST = "2.8"
+OLDEST = "2.6"
 _STATE_NEEDS = ("_lazy_init", "_root_pre_forward", "_register_pre_backward_hook", "_root_post_backward_final_callback")
 _UNIT_NEEDS = ("unshard", "pre_backward", "post_backward", "_wait_for_post_backward", "_partial_reduce_output")
+
+
+def is_new_enough() -> bool:
+    return TorchVersion(".".join(torch.__version__.split(".")[:2])) >= OLDEST
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -43,7 +48,7 @@ def _setting(owner: Any, **values: Any) -> Iterator[None]:
 
 
 class ShardedParameter:
-    """One parameter in its two forms: the shard that the optimizer steps, and the whole that the model computes with."""
+    """One parameter in both forms: the shard that the optimizer steps, and the whole that the model computes with."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
@@ -203,7 +208,7 @@ class Unit:
         (comm or dist.all_gather_into_tensor)(whole, own, group)
 
     def reduce(self, ends_backward: bool) -> None:
-        """Reduce the local gradients as FSDP does. Unless that `ends_backward` through the unit, nothing else changes."""
+        """Reduce the local gradients as FSDP does. Unless that `ends_backward` in the unit, nothing else changes."""
         group = self._group
         kept = {} if ends_backward else {"reshard_after_backward": False, "_training_state": group._training_state}
         with _setting(group, reduce_grads=True, reduce_scatter_unused_params=False, **kept):
@@ -288,7 +293,8 @@ def as_computed(model: nn.Module) -> dict[int, nn.Parameter]:
     (sharded := ShardedModel(model)).initialise()
     for parameter in sharded.parameters:
         if parameter.is_plain and not parameter.has_own_gather:
-            found[id(parameter.sharded)] = parameter.whole.requires_grad_(parameter.sharded.requires_grad)
+            parameter.whole.requires_grad_(parameter.sharded.requires_grad)
+            found[id(parameter.sharded)] = parameter.whole
     return found
 
 

@@ -70,9 +70,14 @@ def refuse_unwrapped(model: nn.Module, ranks: int, cure: str) -> NoReturn:
 
 def refuse_engine(name: str, cure: str) -> NoReturn:
     raise GradPatchError(
-        f"gradpatch serves DDP only, and cannot serve {name}, which reduces gradients itself. "
+        f"gradpatch serves DDP and FSDP2 only, and cannot serve {name}, which reduces gradients itself. "
         f"{cure}, or leave gradpatch out."
     )
+
+
+def uses_fsdp1(accelerator: Any) -> bool:
+    """For an accelerator that is set up for FSDP: whether that is the first version."""
+    return getattr(getattr(accelerator.state, "fsdp_plugin", None), "fsdp_version", 1) != 2
 
 
 def missing_framework(extra: str) -> ImportError:

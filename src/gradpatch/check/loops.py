@@ -37,8 +37,9 @@ class Loop:
     # A layer that needs the batches of all ranks: as one process has it, and as each rank has it.
     norms: tuple[Callable[[], nn.Module], Callable[[], nn.Module]] | None = None
     side_stream: bool = False  # DDP is built on one stream, as Lightning does, and the loop runs on another.
+    sharding: dict[str, Any] | None = None  # The arguments of `fully_shard`, in place of DDP.
     patched: bool = True  # If not, the loss gets `safety_loss`.
-    prepare: Callable[[DistributedDataParallel], Any] = lambda wrapper: wrapper  # It returns the model to train.
+    prepare: Callable[[Any], Any] = lambda wrapper: wrapper  # It returns the model to train.
     bucket_cap_mb: float = 0.006  # About one layer.
     tolerance: float = 1e-4  # Of a gradient's largest element.
     needs_gpu: bool = False
@@ -103,4 +104,9 @@ LOOPS = [
         needs_gpu=True,
     ),
     Loop("torch.compile", prepare=_compile, bucket_cap_mb=25, tolerance=2e-3, patience=5),
+    Loop("FSDP2: skipped units", routes.some_edge_types, sharding={}),
+    Loop("FSDP2: contributors", average="contributors", earlier_passes=(False,), sharding={}),
+    Loop("FSDP2: accumulation", earlier_passes=(True, True), sharding={"reshard_after_forward": False}),
+    Loop("FSDP2: checkpointing", partial(routes.checkpointed, reentrant=False), sharding={}),
+    Loop("FSDP2: dropped batch", drop=lambda model: gradpatch.backward(model, None), set_to_none=False, sharding={}),
 ]

@@ -44,15 +44,18 @@ class Turn:
         return torch.randn(_ROWS, WIDTH, generator=generator).to(device)
 
 
-def build(loop: "Loop", device: torch.device, distributed: bool) -> tuple[Net, torch.optim.Optimizer]:
+def build(loop: "Loop", device: torch.device, distributed: bool) -> Net:
     torch.manual_seed(0)
-    net = Net(loop.norms[distributed]() if loop.norms else nn.Identity()).to(device)
+    return Net(loop.norms[distributed]() if loop.norms else nn.Identity()).to(device)
+
+
+def optimizer_for(net: Net, loop: "Loop", distributed: bool) -> torch.optim.Optimizer:
     dense = [parameter for parameter in net.parameters() if parameter is not net.table.weight]
     if loop.fused:
-        return net, torch.optim.AdamW(dense, lr=0.01, fused=distributed)
+        return torch.optim.AdamW(dense, lr=0.01, fused=distributed)
     # Momentum and weight decay tell a gradient of zeros from none.
     groups: list[dict[str, Any]] = [{"params": dense, "momentum": 0.5, "weight_decay": 0.1}]
-    return net, torch.optim.SGD([*groups, {"params": [net.table.weight]}], lr=0.1)
+    return torch.optim.SGD([*groups, {"params": [net.table.weight]}], lr=0.1)
 
 
 @contextlib.contextmanager
@@ -65,7 +68,8 @@ class Reference:
     """A second copy of the model, with an optimizer that is not fused."""
 
     def __init__(self, loop: "Loop", device: torch.device, ranks: int) -> None:
-        self.net, self._optimizer = build(loop, device, distributed=False)
+        self.net = build(loop, device, distributed=False)
+        self._optimizer = optimizer_for(self.net, loop, distributed=False)
         self._loop, self._device, self._ranks = loop, device, ranks
         self._parameters = list(self.net.parameters())
 

@@ -17,8 +17,9 @@ import torch
 import torch.distributed as dist
 
 from gradpatch._torch.c10d import own_store
+from gradpatch._torch.fsdp import OLDEST, is_new_enough
 from gradpatch.check import probes, training
-from gradpatch.check.loops import LOOPS, NO_GPU
+from gradpatch.check.loops import LOOPS, NO_GPU, Loop
 from gradpatch.check.results import Result, Results, environment
 from gradpatch.errors import some_of
 
@@ -67,13 +68,21 @@ def _checks(device: torch.device, facts: probes.Facts) -> list[_Check]:
     return [
         _Check("connecting", partial(probes.connect, device, facts), patience=5),
         *(
-            _Check(loop.name, partial(training.find_faults, loop, device), no_gpu * loop.needs_gpu, loop.patience)
+            _Check(loop.name, partial(training.find_faults, loop, device), _why_not(loop, device), loop.patience)
             for loop in LOOPS
         ),
         _Check("drift is named", partial(probes.drift_is_named, device, facts), alone),
         _Check("host synchronisations", partial(probes.host_does_not_wait, device, facts), no_gpu),
         _Check("step time", partial(probes.step_time, device, facts), patience=2),
     ]
+
+
+def _why_not(loop: Loop, device: torch.device) -> str:
+    if loop.sharding is not None and not is_new_enough():
+        return f"needs torch {OLDEST}"
+    if loop.sharding is not None and device.type == "cuda" and dist.get_backend() != "nccl":
+        return "needs NCCL"
+    return NO_GPU * (loop.needs_gpu and device.type != "cuda")
 
 
 class _Worker:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,8 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradpatch
 from gradpatch._torch.cuda import delay_stream
+from gradpatch._torch.fsdp import as_computed
 from gradpatch.check.loops import Loop
-from gradpatch.check.reference import LOSS_SCALE, Reference, Turn, autocast, build
+from gradpatch.check.model import Net
+from gradpatch.check.reference import LOSS_SCALE, Reference, Turn, autocast, build, optimizer_for
 
 STEPS = 10  # The buckets are planned anew after 1, 2, 4 and 8.
 _DELAY_SECONDS = 0.004
@@ -33,12 +36,13 @@ class _Training:
     def __init__(self, loop: Loop, device: torch.device) -> None:
         self._loop, self._device = loop, device
         self._reference = Reference(loop, device, dist.get_world_size())
-        self.net, self._optimizer = build(loop, device, distributed=True)
+        self.net = build(loop, device, distributed=True)
         self.net.table.requires_grad_(loop.patched)  # Stock DDP cannot reduce a sparse gradient on NCCL.
-        self._wrapper = DistributedDataParallel(self.net, bucket_cap_mb=loop.bucket_cap_mb)
+        self._wrapper: Any = _wrapped(self.net, loop, device)
         if loop.patched:
             gradpatch.patch(self._wrapper, average=loop.average, on_missing="ignore", compare_every=4)
         self._model = loop.prepare(self._wrapper)
+        self._optimizer = optimizer_for(self.net, loop, distributed=True)
         self._scaler = torch.amp.GradScaler(device.type, LOSS_SCALE, enabled=loop.scaler)
 
     def step(self, step: int) -> list[str]:
@@ -46,7 +50,7 @@ class _Training:
         self._optimizer.zero_grad(set_to_none=self._loop.set_to_none)
         with self._late_if(step % 2 == 1 and step // 2 % dist.get_world_size() == dist.get_rank()):
             for number, is_local in enumerate([*self._loop.earlier_passes, False]):
-                with self._wrapper.no_sync() if is_local else contextlib.nullcontext():
+                with self._no_sync() if is_local else contextlib.nullcontext():
                     self._run_pass(Turn(self._loop, step, number, dist.get_rank()))
         # The copies are queued at once, as the optimizer's kernels would be. A rank that joins late has none yet.
         found = self._gradients()
@@ -58,7 +62,7 @@ class _Training:
         if wanted is not None:
             faults += self._differences("the gradient of", found, wanted)
             self._reference.step(found)
-        ours, theirs = list(self.net.parameters()), list(self._reference.net.parameters())
+        ours, theirs = list(map(_whole, self.net.parameters())), list(self._reference.net.parameters())
         faults += self._differences("the weight", [*ours], [*theirs])
         with torch.no_grad():  # Half precision would magnify a difference in the last bit.
             for mine, other in zip(ours, theirs):
@@ -76,7 +80,17 @@ class _Training:
         self._scaler.scale(loss * torch.inf if turn.overflows else loss).backward()
 
     def _gradients(self) -> list[Tensor | None]:
-        return [None if parameter.grad is None else parameter.grad.clone() for parameter in self.net.parameters()]
+        return [None if parameter.grad is None else _whole(parameter.grad) for parameter in self.net.parameters()]
+
+    @contextlib.contextmanager
+    def _no_sync(self) -> Iterator[None]:
+        if self._loop.sharding is None:
+            with self._wrapper.no_sync():
+                yield
+        else:
+            self._wrapper.set_requires_gradient_sync(False)
+            yield
+            self._wrapper.set_requires_gradient_sync(True)
 
     @contextlib.contextmanager
     def _late_if(self, late: bool) -> Iterator[None]:
@@ -85,7 +99,11 @@ class _Training:
         def hold_up(gradient: Tensor) -> None:
             delay_stream(_DELAY_SECONDS) if self._device.type == "cuda" else time.sleep(_DELAY_SECONDS)
 
-        handles = [p.register_hook(hold_up) for p in self.net.parameters() if late and p.requires_grad]
+        wholes = as_computed(self.net)
+        trained = [
+            wholes.get(id(parameter), parameter) for parameter in self.net.parameters() if parameter.requires_grad
+        ]
+        handles = [parameter.register_hook(hold_up) for parameter in trained if late]
         yield
         for handle in handles:
             handle.remove()
@@ -103,6 +121,23 @@ class _Training:
         return faults
 
 
+def _wrapped(net: Net, loop: Loop, device: torch.device) -> nn.Module:
+    if loop.sharding is None:
+        return DistributedDataParallel(net, bucket_cap_mb=loop.bucket_cap_mb)
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard  # An older torch has none.
+
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for unit in [net.trunk, net.gate, net.dead, *net.heads, net]:
+        fully_shard(unit, mesh=mesh, **loop.sharding)
+    return net
+
+
+def _whole(tensor: Any) -> Tensor:
+    """A copy, gathered from the ranks if it is sharded."""
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach().clone()
+
+
 @contextlib.contextmanager
 def _on_side_stream(loop: Loop) -> Iterator[None]:
     if not loop.side_stream:
@@ -115,6 +150,6 @@ def _on_side_stream(loop: Loop) -> Iterator[None]:
 
 
 def _replicas_are_equal(net: nn.Module) -> bool:
-    mine = nn.utils.parameters_to_vector(net.parameters()).detach()
+    mine = nn.utils.parameters_to_vector(map(_whole, net.parameters()))
     dist.broadcast(first := mine.clone(), 0)
     return torch.equal(mine, first)

@@ -8,21 +8,23 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradpatch import registry
+from gradpatch import api, registry
 from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError
 from gradpatch.options import Options
 from gradpatch.run_coverage import RunCoverage
 from gradpatch.runner import exchange
+from gradpatch.runner.sharded import ShardedModelSearch
 
 _SETTINGS = "GRADPATCH_RUN"
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
 class Session:
-    """Patches every DDP model that this process builds, and saves their report when it ends."""
+    """Patches every DDP or FSDP2 model that this process builds, and saves their report when it ends."""
 
     def __init__(self, options: Options, report_file: str | None) -> None:
         self._report_file = report_file
@@ -30,7 +32,13 @@ class Session:
         self._coverage = RunCoverage()
         self._rank = 0
         self._unsaved_in: int | None = None  # A process id, because a fork inherits this object.
-        self.stop = registry.patch_every_wrapper(options, self._patched)
+        self._has_left_alone = False
+        self._stop_patching = registry.patch_every_wrapper(options, self._wrapper_patched)
+        self._search = ShardedModelSearch(self._sharded_model_found)
+
+    def stop(self) -> None:
+        self._stop_patching()
+        self._search.stop()
 
     def end(self, succeeded: bool) -> None:
         """Save the report, or say that no model was patched.
@@ -44,11 +52,27 @@ class Session:
             if self._report_file is not None and self._file_identity() == self._file_at_start:
                 _say("The script built no DistributedDataParallel model, so the report is empty.")
                 self._write(Report([]))  # An older file must not pass for this run's.
-            elif self._report_file is None and os.environ.get("WORLD_SIZE", "1") != "1":
-                _say("This rank built no DistributedDataParallel model, so nothing was patched.")
+            elif self._report_file is None and os.environ.get("WORLD_SIZE", "1") != "1" and not self._has_left_alone:
+                _say("This rank built no DistributedDataParallel model and no sharded one, so nothing was patched.")
 
-    def _patched(self, wrapper: DistributedDataParallel) -> None:
-        self._coverage.add(wrapper)
+    def _wrapper_patched(self, wrapper: DistributedDataParallel) -> None:
+        self._search.stop()
+        self._patched(wrapper)
+
+    def _sharded_model_found(self, model: nn.Module) -> None:
+        try:
+            if not api.status(model).wrapped:
+                api.patch(model)
+        except GradPatchError as refusal:  # The script ran before gradpatch knew of such models, and must still run.
+            if not self._has_left_alone and (not dist.is_initialized() or dist.get_rank() == 0):
+                _say(f"This {type(model).__name__} is left alone. {refusal}")
+            self._has_left_alone = True
+            return
+        for root in registry.sharded_roots_in(model):
+            self._patched(root)
+
+    def _patched(self, model: nn.Module) -> None:
+        self._coverage.add(model)
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         if self._unsaved_in != os.getpid():
             self._unsaved_in = os.getpid()

@@ -53,8 +53,8 @@ class Synchronisation:
         assert engine.group is not None
         if engine.group not in self._syncs:
             handover.settle(engine.group, handover.Arrival.MOVED_ON)
-            self.left_no_trace &= len(engine.group.slots) == 1
-            self._syncs[engine.group] = GroupSync(engine.group, self._hold)
+            sync = self._syncs[engine.group] = GroupSync(engine.group, self._hold)
+            self.left_no_trace &= len(engine.group.slots) == 1 and not sync.reduction.serves_peers
         if wanted:
             self._syncs[engine.group].want(engine)
         if engine.running_sync is not self:

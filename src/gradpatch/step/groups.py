@@ -43,6 +43,7 @@ class ModelSlot:
     overlap: Overlap
     drift: DriftWatch
     weights: WeightTerms = field(default_factory=WeightTerms)
+    number: int = field(default_factory=itertools.count().__next__)  # No later slot has it. It differs between ranks.
 
     @property
     def engine(self) -> Engine | None:

@@ -34,7 +34,8 @@ class _Wish(NamedTuple):
     """The weight that awaits its backward."""
 
     weight: float
-    backwards: int | None  # How many the process had run by then. None makes it a pass even with no backward.
+    backwards: int  # How many the process had run by then.
+    is_empty_pass: bool  # Under no_sync(), a weight of 0 makes a pass even if the loop leaves its backward out.
     counted_in: int | None = None  # The window that has taken it in, at a backward that missed the model.
 
 
@@ -89,9 +90,9 @@ class BatchWeights:
             held = {} if was_stepped else self._gradients.remaining(range(len(self._gradients.parameters)))
             if nonzero(held):
                 self._window.unweighted, self._remains = True, Remains(held)
-        if self._was_missed():
+        if self._was_missed() or (self._wish and self.awaits_pass and self._wish.is_empty_pass):
             self.count_missed_pass()
-        self._wish = _Wish(weight, None if no_sync and weight == 0 else BatchWeights.backwards)
+        self._wish = _Wish(weight, BatchWeights.backwards, no_sync and weight == 0)
         if self._window.is_open:
             if not self._gradients.holds_any():
                 self._review()
@@ -102,6 +103,8 @@ class BatchWeights:
 
     def drop(self) -> None:
         """Note that this rank has no loss, so that the coming pass has no items."""
+        if self._was_missed():
+            self.count_missed_pass()
         if self._wish is not None:
             self._wish = self._wish._replace(weight=0.0)
 
@@ -207,7 +210,7 @@ class BatchWeights:
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         if self._is_stepped_by(optimizer):
-            self._wish = None if self._was_missed() else self._wish
+            self._wish = None if self._was_missed() or (self._wish and self._wish.is_empty_pass) else self._wish
             self.close_window()
 
     def stop(self) -> None:

@@ -53,8 +53,8 @@ _FORWARD = (
     "If it is meant for some ranks only, call model.module."
 )
 _SHARDED_FORWARD = (
-    "{is|are} in a forward of a sharded model, which needs every rank's shards. Run that forward on every rank, also to "
-    "evaluate."
+    "{is|are} in a forward of a sharded model, which needs every rank's shards. Run that forward on every rank, also "
+    "to evaluate."
 )
 
 

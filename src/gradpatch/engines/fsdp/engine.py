@@ -5,6 +5,7 @@ import itertools
 import threading
 from contextlib import ExitStack
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,12 +14,11 @@ from torch import Tensor, nn
 
 from gradpatch._torch.autograd import NO_TASK, accumulates_everywhere, current_task, steps_in_backward
 from gradpatch._torch.fsdp import ShardedModel
-from gradpatch.comm.amounts import WORDS
 from gradpatch.comm.messages import Message
 from gradpatch.engines.fsdp import refusals
 from gradpatch.engines.fsdp.gradients import ShardedGradients
 from gradpatch.engines.fsdp.reduction import FSDPReduction
-from gradpatch.engines.fsdp.turns import Need, turns_of
+from gradpatch.engines.fsdp.turns import Need, message_words, turns_of
 from gradpatch.errors import GradPatchError
 from gradpatch.grads.local import Mask
 from gradpatch.grads.versions import GradientVersions
@@ -45,7 +45,9 @@ class FSDPEngine(Engine):
         coordinator.abandon_interrupted()
         gradients = ShardedGradients(module, model, weakly(self._backward_reached_parameter))
         device = model.units[0].device if model.units else torch.device("cpu")
-        super().__init__(gradients, options, group_state_of(dist.group.WORLD, device, FSDPReduction))
+        super().__init__(
+            gradients, options, group_state_of(cast(dist.ProcessGroup, dist.group.WORLD), device, FSDPReduction)
+        )
         self.model, self._turns, self._undo = model, turns_of(self.group), ExitStack()
         ends = list(itertools.accumulate(len(unit.parameters) for unit in model.units))
         self.indices_of = [range(end - len(unit.parameters), end) for unit, end in zip(model.units, ends)]
@@ -70,7 +72,7 @@ class FSDPEngine(Engine):
         control = self.group.control
         sharing.introduce(self, distributed_engines())
         self.group.add(self, Overlap.OFF)
-        control.reserve(control.size + WORDS * len(self.group.slots))
+        control.reserve(message_words(control.size, len(self.group.slots)))
         control.watch_for_stalls(self, self.options.stall_seconds)
         self.model.intercept(self._before_forward, self._after_forward, self._undo)
         for number, unit in enumerate(self.model.units):
@@ -94,7 +96,7 @@ class FSDPEngine(Engine):
         self.gradients.refresh()
 
     def get_ready(self) -> None:
-        """Get ready to serve, even if this rank has never run the model. One that no rank can run yet stays as it is."""
+        """Get ready to serve, even if this rank has never run the model. One that none can run yet stays as it is."""
         if not self.gradients.is_hooked and not any(parameter.sharded.is_meta for parameter in self.model.parameters):
             self.refresh()
 

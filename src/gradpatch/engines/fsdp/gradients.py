@@ -76,7 +76,7 @@ class ShardedGradients(LocalGradients):
 
     @torch.no_grad()
     def settle(self, used: Mask, scales: Scales, carried: Scales | None) -> None:
-        """Scale the new gradients, and by `carried` the earlier ones. A parameter that no rank used keeps what it had."""
+        """Scale the new gradients, and by `carried` the earlier ones. What no rank used keeps what it had."""
         earlier_of, self._earlier = self._earlier, {}
         new = {
             i: self.parameters[i].grad for i, earlier in earlier_of.items() if self.parameters[i].grad is not earlier

@@ -2,9 +2,8 @@
 
 import torch
 import torch.distributed as dist
-from torch.torch_version import TorchVersion
 
-from gradpatch._torch.fsdp import OLDEST, ShardedModel
+from gradpatch._torch.fsdp import OLDEST, ShardedModel, is_new_enough
 from gradpatch.errors import GradPatchError
 from gradpatch.step.refusals import refusal, refuse_compiled_autograd
 
@@ -12,7 +11,7 @@ _USE_FSDP_ALONE = "Shard every unit over all ranks, with a mesh of one dimension
 
 
 def require_new_enough_torch() -> None:
-    if TorchVersion(".".join(torch.__version__.split(".")[:2])) < OLDEST:
+    if not is_new_enough():
         raise GradPatchError(
             f"gradpatch serves FSDP2 from torch {OLDEST} on, and this is {torch.__version__}. Upgrade it."
         )
@@ -33,8 +32,8 @@ def require_supported(model: ShardedModel) -> None:
         )
     if any(parameter.has_own_gather for parameter in model.parameters):
         raise GradPatchError(
-            "gradpatch cannot serve FSDP2 parameters that gather themselves (fsdp_pre_all_gather), as float8 weights do. "
-            "Switch that all-gather off."
+            "gradpatch cannot serve FSDP2 parameters that gather themselves (fsdp_pre_all_gather), as float8 weights "
+            "do. Switch that all-gather off."
         )
     require_supported_modes(model)
 

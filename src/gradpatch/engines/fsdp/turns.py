@@ -1,7 +1,8 @@
 """Lets ranks that need different units take turns, so that all of them make the same collectives in the same order.
 
 Before each gather or reduction a rank says what it needs. All ranks pick the same request, and those that made another
-serve it and ask again. A rank that has nothing left to ask for goes on serving until no other has.
+serve it and ask again. A rank that has nothing left to ask for goes on serving until no other has. While all ranks
+keep asking for the same, a `Schedule` stands in for most of the exchanges.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import numpy as np
 from gradpatch.comm.amounts import WORDS, from_words, to_words
 from gradpatch.comm.messages import Message
 from gradpatch.comm.stalls.position import Wait
+from gradpatch.engines.fsdp.schedule import Schedule
 from gradpatch.errors import GradPatchError
 from gradpatch.grads.scope import BackwardScope
 from gradpatch.step.groups import GroupState
@@ -39,6 +41,13 @@ class Need(IntEnum):
     END_OF_BACKWARD = 5
 
 
+_GATHERS = (Need.GATHER_FOR_FORWARD, Need.GATHER_FOR_BACKWARD)
+
+
+def message_words(ranks: int, models: int) -> int:
+    return ranks + 2 + WORDS * models
+
+
 class Synchronising(Protocol):
     """The running synchronisation, as far as it has a part in the turns."""
 
@@ -58,22 +67,29 @@ class Turns:
         self.requests = 0
         self._backward: BackwardScope | None = None
         self._owes_end = False
+        self._schedule = Schedule()
+        self._weights: list[float] = []  # Each model's sum over all ranks, at the last exchange.
 
     def take(self, need: Need, engine: "FSDPEngine | None" = None, unit: int = 0, ends_unit: bool = False) -> None:
         """Serve the other ranks until this request is picked. A gather is then the caller's to make."""
         slots, self.requests = self._group.slots, self.requests + 1
         place = 0 if engine is None else slots.index(self._group.slot_of(engine)) * _UNITS + unit
         mine = need * _PLACES + _in_order(need, place)
+        schedule = self._schedule
         while True:
-            requests, weights = self._exchange(mine, need)
-            picked = Need((request := int(requests.min())) // _PLACES)
+            if schedule.ahead:
+                request, asking = schedule.ahead.popleft(), list(range(self._group.control.size))
+                schedule.has_strayed |= request != mine
+            else:
+                request, asking = self._exchange(mine, need)
+            picked = Need(request // _PLACES)
             slot, number = divmod(_in_order(picked, request % _PLACES), _UNITS)
             if picked is Need.REDUCTION:
                 assert self.synchronising is not None
                 is_own = request == mine and ends_unit
-                self.synchronising.reduce(self._engine(slot), number, float(weights[slot]), is_own=is_own)
-            elif request != mine and picked in (Need.GATHER_FOR_FORWARD, Need.GATHER_FOR_BACKWARD):
-                self._engine(slot).serve_gather(number, asking=np.flatnonzero(requests == request).tolist())
+                self.synchronising.reduce(self._engine(slot), number, self._weights[slot], is_own=is_own)
+            elif request != mine and picked in _GATHERS:
+                self._engine(slot).serve_gather(number, asking)
             if request == mine:
                 return
 
@@ -98,19 +114,28 @@ class Turns:
         flush()
         self.take(need)
 
-    def _exchange(self, mine: int, need: Need) -> tuple[np.ndarray, np.ndarray]:
-        """Every rank's request, and each model's sum of batch weights, which a reduction needs beforehand."""
+    def _exchange(self, mine: int, need: Need) -> tuple[int, list[int]]:
+        """The request that is picked, and the ranks that made it. The batch weights come too, for the reductions."""
         control, slots, sync = self._group.control, self._group.slots, self.synchronising
-        words = np.zeros(control.size + WORDS * len(slots), np.int64)
-        words[control.rank] = mine
-        if sync is not None and need >= Need.REDUCTION:
+        words = np.zeros(message_words(control.size, len(slots)), np.int64)
+        requests, flags, amounts = np.split(words, [control.size, control.size + 2])
+        requests[control.rank], flags[:] = mine, (sync is not None, self._schedule.has_strayed)
+        if sync is not None:
             engines = cast("list[FSDPEngine | None]", [slot.engine for slot in slots])
             if any(weights := [0 if engine is None else sync.weight_of(engine) for engine in engines]):
-                words[control.size :] = to_words(weights)
+                amounts[:] = to_words(weights)
         wait = Wait.UNITS if need <= Need.END_OF_FORWARD else Wait.GRADIENTS
         with control.waiting_for(f"the other ranks to {Message.TURN.value}", wait):
             control.sum(Message.TURN, words)
-        return words[: control.size], from_words(words[control.size :])
+        self._weights = from_words(amounts).tolist()
+        asking = np.flatnonzero(requests == (request := int(requests.min()))).tolist()
+        self._schedule.picked(
+            request,
+            context=(int(flags[0]), *(slot.number for slot in slots)),  # Reductions follow only if all synchronise.
+            is_end=request // _PLACES not in (*_GATHERS, Need.REDUCTION),
+            all_alike=len(asking) == control.size and not flags[1],
+        )
+        return request, asking
 
     def _engine(self, slot: int) -> "FSDPEngine":
         if (engine := self._group.slots[slot].engine) is None:
