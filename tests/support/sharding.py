@@ -13,7 +13,7 @@ import gradpatch
 from support.collectives import record_collectives
 from support.programs import Program, from_numpy, programs
 
-needs_fsdp2 = pytest.mark.skipif(torch.__version__ < (2, 6), reason="this torch has no fully_shard")
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < (2, 7), reason="this torch cannot shard on a CPU")
 
 
 def shard(module, units=None, replicas=1, **options):

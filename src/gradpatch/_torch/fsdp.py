@@ -17,7 +17,7 @@ from torch.torch_version import TorchVersion
 
 from gradpatch._torch.dynamo import never_compiled
 
-OLDEST = "2.6"
+OLDEST = "2.7"
 _STATE_NEEDS = ("_lazy_init", "_root_pre_forward", "_register_pre_backward_hook", "_root_post_backward_final_callback")
 _UNIT_NEEDS = ("unshard", "pre_backward", "post_backward", "_wait_for_post_backward", "_partial_reduce_output")
 
@@ -269,9 +269,9 @@ class ShardedModel:
     def end_backward(self) -> None:
         """Reshard and wait as FSDP does after a backward, which this rank may not have run. It can be repeated."""
         context = self._root._state_ctx
-        if getattr(context, "manual_backward_finalization_active", False) is None:
-            context.manual_backward_finalization_active = False
-        self._root._root_post_backward_final_callback()
+        # A newer torch sets this as it queues its own call, which may still be to come, and each call clears it.
+        with _setting(context, manual_backward_finalization_active=False):
+            self._root._root_post_backward_final_callback()
         context.iter_forward_root = None  # A forward that ended in an exception has left it set.
 
 
