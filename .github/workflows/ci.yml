@@ -18,7 +18,7 @@ jobs:
       matrix:
         include:
           - { torch: "2.4.1", python: "3.10", targets: test-all }
-          - { torch: "2.7.1", python: "3.10", targets: test-all }
+          - { torch: "2.8.0", python: "3.10", targets: test-all }
           - { torch: "2.13.0", python: "3.11", targets: lint test-all test-strict }
           - { torch: "2.16.0", python: "3.11", targets: test-all }
     steps:

@@ -15,99 +15,15 @@ from gradpatch._torch.ddp import has_reducer, when_constructed
 from gradpatch._torch.dynamo import uncompiled
 from gradpatch._torch.fsdp import is_sharded
 from gradpatch._torch.required import require_known_torch
-from gradpatch.coverage.counting.monitor import Monitor
 from gradpatch.engines.ddp.engine import DDPEngine, engine_of, engines_around
 from gradpatch.engines.ddp.refusals import require_supported_modes
 from gradpatch.engines.ddp.search import wrappers_around
 from gradpatch.engines.fsdp.engine import FSDPEngine
-from gradpatch.engines.local import LocalEngine
 from gradpatch.errors import GradPatchError
-from gradpatch.grads.weak import weakly
 from gradpatch.options import Options
-from gradpatch.step import coordinator, optimizer_hooks
+from gradpatch.patches import Patch
+from gradpatch.step import optimizer_hooks
 from gradpatch.step.engine import Engine
-
-
-class Patch:
-    """A patched module's newest engine, and the coverage that subscribes to it. It must not keep the module alive."""
-
-    def __init__(self) -> None:
-        self.local: LocalEngine | None = None  # A wrapper owns its own engine, and this one has no other owner.
-        self._newest: Callable[[], Engine | None] = lambda: None
-        self._monitors: weakref.WeakKeyDictionary[Engine, Monitor] = weakref.WeakKeyDictionary()
-        self._monitor: Monitor | None = None
-
-    @property
-    def engine(self) -> Engine | None:
-        """The newest engine, or None once its wrapper has been freed."""
-        self._refresh()
-        return self._newest()
-
-    @property
-    def wrapper(self) -> DistributedDataParallel | None:
-        return engine.wrapper() if isinstance(engine := self._newest(), DDPEngine) else None
-
-    @property
-    def sharded(self) -> FSDPEngine | None:
-        return engine if isinstance(engine := self._newest(), FSDPEngine) and not engine.state.closed else None
-
-    @property
-    def monitor(self) -> Monitor:
-        """The newest engine's coverage, which outlives the engine."""
-        self._refresh()
-        assert self._monitor is not None
-        return self._monitor
-
-    @property
-    def options(self) -> Options:
-        assert self._monitor is not None
-        return self._monitor.options
-
-    def run_locally(self, module: nn.Module, options: Options) -> None:
-        refusals.require_whole_parameters(module.parameters())
-        if self.local is None:
-            self.adopt(LocalEngine(module, options, weakly(self._refresh)), module)
-        else:
-            self.local.options = self._monitors[self.local].options = options
-
-    def adopt(self, engine: Engine, module: nn.Module) -> None:
-        """Make this the newest engine. `module` is the one in which its parameters have their names."""
-        if engine in self._monitors:
-            self._monitors[engine].options = engine.options
-        else:
-            rank, size = _place(engine)
-            named = engine.gradients.table.named
-            self._monitors[engine] = Monitor(module, named, engine.options, rank=rank, world_size=size)
-            engine.subscribers.append(self._monitors[engine].record)
-        if engine is not self._newest():
-            self._let_go()
-        self.local = engine if isinstance(engine, LocalEngine) else None
-        self._newest, self._monitor = weakref.ref(engine), self._monitors[engine]
-
-    def close(self) -> None:
-        self._let_go()
-        if self.sharded is not None:
-            coordinator.abandon_interrupted()
-            self.sharded.close()
-        for monitor in self._monitors.values():
-            monitor.close()
-
-    def _let_go(self) -> None:
-        if self._monitor is not None:
-            self._monitor.close()
-        if self.local is not None:
-            self.local.close()
-            self.local = None
-
-    def _refresh(self) -> None:
-        """Start a new local engine if the module's parameters are no longer those that were hooked."""
-        if (outdated := self.local) is None:
-            return
-        if (module := outdated.gradients.table.module()) is not None and not outdated.gradients.table.is_current():
-            refusals.require_whole_parameters(module.parameters())
-            self._let_go()
-            self.run_locally(module, outdated.options)
-
 
 _patches: "weakref.WeakKeyDictionary[nn.Module, Patch]" = weakref.WeakKeyDictionary()
 _handles: list[RemovableHandle] = []
@@ -226,13 +142,6 @@ def _options_within(module: nn.Module) -> Options:
     if patches := patches_in(module):
         return patches[0].options
     return _every_wrapper[-1][0] if _every_wrapper else Options()
-
-
-def _place(engine: Engine) -> tuple[int, int]:
-    """This process's rank, and the number of ranks. Only rank 0 warns, also of a module with no wrapper."""
-    if engine.group is not None:
-        return engine.group.control.rank, engine.group.control.size
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 def _patch_sharded(model: nn.Module, roots: list[nn.Module], changes: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The public calls that make the gradient that of the mean over items, when batches hold different numbers of them."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from gradpatch.comm.amounts import as_amount
 from gradpatch.errors import GradPatchError
 from gradpatch.step import coordinator, sharing
 from gradpatch.step.averaging import Divisor
+from gradpatch.step.engine import Engine
 from gradpatch.trainers import weight_under_trainer
 
 
@@ -50,7 +52,7 @@ def global_means(model: nn.Module | Iterable[nn.Module], terms: Mapping[str, tup
     distributed = [engine for engine in engines if engine.group is not None]
     if len(groups := {engine.group for engine in distributed if engine.group}) > 1:
         raise GradPatchError("These models train on different ranks. Call global_means once for each of them.")
-    due = coordinator.prepare_means(distributed, any(counts.values())) if torch.is_grad_enabled() else []
+    due = coordinator.prepare_means(distributed, any(counts.values()))
     sums, ranks = (group.terms.sum(counts), group.control.size) if (group := next(iter(groups), None)) else (counts, 1)
     like = next(iter(totals.values()), None)
     device = (
@@ -61,9 +63,15 @@ def global_means(model: nn.Module | Iterable[nn.Module], terms: Mapping[str, tup
         mean = totals[name] * (ranks / count) if count and name in totals else torch.zeros((), device=device)
         if torch.is_grad_enabled():
             mean = mean if mean.requires_grad else mean.requires_grad_().clone()
-            mean.register_hook(never_compiled(lambda _: coordinator.backward_reached_mean(due)))
+            mean.register_hook(partial(_backward_reached, due))
         means[name] = mean
     return means
+
+
+@never_compiled
+def _backward_reached(due: dict[Engine, bool], gradient: Tensor) -> None:
+    for engine, was_due in due.items():
+        engine.backward_reached_mean(was_due)
 
 
 def _checked(terms: Any) -> tuple[dict[str, Tensor], dict[str, float]]:

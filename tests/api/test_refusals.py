@@ -232,5 +232,5 @@ def test_fsdp2_on_a_torch_that_is_too_old(monkeypatch):
         pass
 
     monkeypatch.setattr(torch, "__version__", "2.5.1+cu121")
-    with pytest.raises(GradPatchError, match=r"FSDP2 from torch 2\.7 on"):
+    with pytest.raises(GradPatchError, match=r"FSDP2 from torch 2\.8 on"):
         gradpatch.patch(FSDPModule())

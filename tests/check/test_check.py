@@ -40,7 +40,7 @@ def only(monkeypatch):
 def test_all_loops_pass(ranks, tmp_path, only):
     only(*(loop.name for loop in loops.LOOPS))
     returned, saved, checks = check(tmp_path, ranks=ranks)
-    skipped = {name for name, (outcome, detail) in checks.items() if outcome != "passed" and "torch 2.7" not in detail}
+    skipped = {name for name, (outcome, detail) in checks.items() if outcome != "passed" and "torch 2.8" not in detail}
     assert skipped == {"side stream", "SyncBatchNorm", "host synchronisations", *["drift is named"][ranks - 1 :]}, (
         checks
     )

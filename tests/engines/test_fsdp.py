@@ -1,5 +1,6 @@
 """FSDP2 beside its features, against one process. The random programs cover the routing."""
 
+import contextlib
 import copy
 import functools
 import warnings
@@ -225,8 +226,13 @@ def test_training_goes_on_after_an_exception_on_one_rank(where):
 def test_global_means_on_a_rank_that_skips_its_forward():
     def work(rank):
         model = gradpatch.patch(shard(heads()))
-        means = gradpatch.global_means(model, {} if rank else {"a": (3 * loss_of(model, "ta", 0), 3)})
-        sum(means.values()).backward()
+        for grad, sync in [(False, True), (True, False), (True, True)]:
+            with torch.set_grad_enabled(grad):
+                means = gradpatch.global_means(model, {} if rank else {"a": (3 * loss_of(model, "ta", 0), 6)})
+            model.set_requires_gradient_sync(sync)
+            if grad:
+                sum(means.values()).backward()
+            dist.barrier()
         assert_close(gradients_of(model), mean_gradients(heads(), [("ta", 0)]))
 
     on_reused_ranks(work)
@@ -283,6 +289,77 @@ def test_steady_steps_exchange_only_at_the_start_and_the_end_of_forward_and_back
         return messages[1:]
 
     assert on_reused_ranks(work) == [[15, 5, 5]] * 2
+
+
+def test_a_gather_between_forward_and_backward_does_not_put_reductions_on_its_schedule():
+    def step(turn):
+        for is_local in [True, False][turn.step < 4 :]:
+            with turn.no_sync() if is_local else contextlib.nullcontext():
+                loss = turn.loss("tab")
+                if turn.distributed:
+                    turn.model.b.unshard(async_op=True)
+                turn.backward(loss, weight=1 + 3 * turn.rank)
+
+    check(step, sharded(), steps=6)
+
+
+def test_a_weighted_pass_that_misses_one_of_two_models_on_one_rank():
+    def step(turn):
+        for number in range(2):
+            reached = turn.model[: 1 if number and turn.rank else 2]
+            loss = sum(size_of(model(Layers.through, "ta", turn.batch())) for model in reached)
+            turn.backward(loss, weight=1 + turn.rank + number)
+
+    def wrap(modules, options):
+        return gradpatch.patch(nn.ModuleList(map(shard, modules)), **options)
+
+    check(step, wrap, module=nn.ModuleList([heads(), heads(1)]), steps=2)
+
+
+def test_an_unused_prefetch_does_not_outlive_an_evaluation():
+    @torch.no_grad()
+    def work(rank):
+        model, loaded = gradpatch.patch(shard(heads())), shard(heads(1)).state_dict()
+        model.a.set_modules_to_forward_prefetch([model.b])
+        loss_of(model, ["ab", "a"][rank], 0)
+        model.load_state_dict(loaded)
+        assert_close(loss_of(model, "ab", 0), loss_of(heads(1), "ab", 0))
+
+    on_reused_ranks(work)
+
+
+def test_a_critics_backward_leaves_the_generators_forward_as_it_is():
+    def train(generator, critic):
+        made = generator(Layers.through, "ta", torch.ones(WIDTH))
+        size_of(critic(Layers.through, "t", made.detach())).backward()
+        (made * generator.c[0].bias).sum().backward()
+        return gradients_of(generator)
+
+    def work(rank):
+        assert_close(train(*(gradpatch.patch(shard(heads(seed), [])) for seed in (0, 1))), train(heads(), heads(1)))
+
+    on_reused_ranks(work)
+
+
+def test_a_dropped_step_takes_its_partial_reduction_with_it():
+    def fail(gradient):
+        raise torch.cuda.OutOfMemoryError
+
+    def work(rank):
+        model = gradpatch.patch(shard(heads(), replicas=2))
+        model.set_requires_all_reduce(False)
+        loss_of(model, "ta", rank).backward()
+        (loss := loss_of(model, "tb", rank)).register_hook(fail if rank else torch.clone)
+        with pytest.warns(GradPatchWarning, match="dropped"):
+            try:
+                loss.backward()
+            except torch.cuda.OutOfMemoryError:
+                gradpatch.backward(model, None)
+        model.set_requires_all_reduce(True)
+        loss_of(model, "tc", rank).backward()
+        assert_close(gradients_of(model), mean_gradients(heads(), [("tc", other) for other in range(4)]))
+
+    on_reused_ranks(work, 4)
 
 
 def test_a_rank_that_serves_a_unit_keeps_none_of_it():

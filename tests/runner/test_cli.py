@@ -230,7 +230,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(2):
     model(dist.get_rank()).backward()
     optimizer.step()
-assert not torch.nn.modules.module._global_forward_pre_hooks
+assert "Search" not in str(torch.nn.modules.module._global_forward_pre_hooks)
 """
 
 

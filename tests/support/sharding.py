@@ -13,7 +13,7 @@ import gradpatch
 from support.collectives import record_collectives
 from support.programs import Program, from_numpy, programs
 
-needs_fsdp2 = pytest.mark.skipif(torch.__version__ < (2, 7), reason="this torch cannot shard on a CPU")
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < (2, 8), reason="on this torch, FSDP2 cannot average over gloo")
 
 
 def shard(module, units=None, replicas=1, **options):
@@ -28,6 +28,8 @@ def shard(module, units=None, replicas=1, **options):
     mesh = init_device_mesh("cpu", tuple(shape.values()), mesh_dim_names=tuple(shape))
     for unit in [*(module.children() if units is None else units), module]:
         fully_shard(unit, mesh=mesh, **options)
+    for part in module.modules() if torch.__version__ < (2, 9) else ():  # Its gloo sums where it is asked to average.
+        getattr(part, "set_force_sum_reduction_for_comms", bool)(True)
     return module
 
 

@@ -129,7 +129,8 @@ def _wrapped(net: Net, loop: Loop, device: torch.device) -> nn.Module:
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for unit in [net.trunk, net.gate, net.dead, *net.heads, net]:
-        fully_shard(unit, mesh=mesh, **loop.sharding)
+        sharded: Any = fully_shard(unit, mesh=mesh, **loop.sharding)
+        sharded.set_force_sum_reduction_for_comms(device.type == "cpu")  # On torch 2.8, gloo cannot average.
     return net
 
 

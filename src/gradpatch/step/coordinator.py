@@ -134,20 +134,20 @@ def backward_reached_parameter(engine: Engine) -> None:
             other.state.backward_ran()
 
 
-def backward_reached_mean(engines: Sequence[Engine]) -> None:
-    """Start the synchronisation at a loss from `global_means`, which on this rank may lead to no model."""
-    for engine in engines if accumulates_everywhere() else ():
-        if engine.running_sync is None:
-            engine.prepare_backward(skipped_forward=False)
-        backward_reached_output(engine)
-
-
-def prepare_means(engines: Sequence[Engine], has_items: bool) -> list[Engine]:
-    """Match the forwards that a rank without items has skipped. Return the models that its backward synchronises."""
+def prepare_means(engines: Sequence[Engine], has_items: bool) -> dict[Engine, bool]:
+    """Match the forwards that this rank has skipped. Return whether each model's next backward is synchronised."""
     for engine, skipped in zip(engines, skipped_forward([engine.state for engine in engines], has_items)):
-        if skipped and not has_items and engine.forward_communicates and _uses_wrapper(engine):
+        if (
+            skipped
+            and not has_items
+            and torch.is_grad_enabled()
+            and engine.forward_communicates
+            and _uses_wrapper(engine)
+        ):
             engine.prepare_backward(skipped_forward=True)
-    return [engine for engine in engines if _is_due(engine)]
+    for engine in engines[:1]:
+        engine.await_forwards()
+    return {engine: _is_due(engine) for engine in engines}
 
 
 def backward_ended(engine: Engine) -> None:

@@ -73,6 +73,14 @@ class Engine(ABC):
     def copy_gradients(self, source: int, receive: bool) -> None:
         """Give the gradients of the rank `source` to the ranks that are to `receive` them. It is a collective."""
 
+    def await_forwards(self) -> None:
+        """Stay until the other ranks have ended their forwards, if those need this one. It serves the whole group."""
+        return None
+
+    def backward_reached_mean(self, was_due: bool) -> None:
+        """Hear of a backward through a loss from `global_means`, which on this rank may lead to no parameter."""
+        return None
+
     def pass_missed(self) -> None:
         """Hear of a backward that stays in this process, and has not reached the model."""
         self.weights.count_missed_pass()

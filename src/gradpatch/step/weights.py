@@ -67,6 +67,9 @@ class BatchWeights:
         self.on_pass_end: Callable[[], None] | None = None
         self._windows = self._most_syncs = 0  # How many windows have closed, and the most synchronisations in one.
         self._counted = False  # The running synchronisation's pass is in the window.
+        self._reviewed = (
+            False  # For the running synchronisation, which may take gradients away as if they were cleared.
+        )
         self._step_hook: weakref.finalize | None = None
 
     @property
@@ -85,6 +88,7 @@ class BatchWeights:
     def set(self, weight: float, *, was_stepped: bool, no_sync: bool) -> None:
         """Take the weight of the next backward. `was_stepped` says that an optimizer has used the present gradients."""
         self._end_interrupted_pass()
+        self._reviewed = False
         if not self.in_use:
             self._start()
             held = {} if was_stepped else self._gradients.remaining(range(len(self._gradients.parameters)))
@@ -103,6 +107,7 @@ class BatchWeights:
 
     def drop(self) -> None:
         """Note that this rank has no loss, so that the coming pass has no items."""
+        self._reviewed = False
         if self._was_missed():
             self.count_missed_pass()
         if self._wish is not None:
@@ -181,13 +186,14 @@ class BatchWeights:
     # A synchronisation
 
     def sync_began(self) -> None:
-        self._counted = self._pass is not None and not self._pass.scope.interrupted
+        self._counted, self._reviewed = self._pass is not None and not self._pass.scope.interrupted, False
 
     def offer(self, is_pass: bool) -> Window:
         """The window as it stands if the model is synchronised now. `is_pass` says that this backward counts."""
         if self._counted:
             return self._window
         self._review()
+        self._reviewed = True
         window = copy.copy(self._window)
         window.divide_among(self._holders() if window.is_whole else 1)
         if is_pass or self.awaits_pass:
@@ -199,7 +205,7 @@ class BatchWeights:
         if not self.in_use and window.weighted:
             self._start()
         window.take_result(total, reached)
-        self._window, self._counted = window, False
+        self._window, self._counted, self._reviewed = window, False, False
         self._wish = None if was_pass or self._wish is None else self._wish._replace(counted_in=self._windows)
         self._remember()
 
@@ -242,7 +248,7 @@ class BatchWeights:
 
     def _review(self) -> None:
         """Close the window if its gradients have been cleared. If it has none, go by the length of earlier ones."""
-        if (window := self._window).is_open:
+        if (window := self._window).is_open and not self._reviewed:
             cleared = self._remains.were_cleared(self._gradients.remaining)
             if cleared or (cleared is None and window.is_whole and 0 < self._most_syncs <= window.syncs):
                 self.close_window()

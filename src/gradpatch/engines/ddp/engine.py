@@ -170,6 +170,12 @@ class DDPEngine(Engine):
             self.reducer.hook, self._unread_hook_name = None if self._hook_asks_for_contributors else hook, ""
         coordinator.expect_backward(self)
 
+    def backward_reached_mean(self, was_due: bool) -> None:
+        if was_due and accumulates_everywhere():
+            if self.running_sync is None:
+                self.prepare_backward()
+            coordinator.backward_reached_output(self)
+
     def copy_gradients(self, source: int, receive: bool) -> None:
         broadcast_gradients(self.reducer, source, receive)
 

@@ -54,7 +54,7 @@ class FSDPEngine(Engine):
         self.given = np.zeros(len(model.parameters), bool)  # This rank's gradient has gone into a reduction.
         self._was_trainable = np.zeros(len(model.parameters), bool)  # In a local pass since the last reduction.
         self._results = GradientVersions()
-        self._is_open = False  # FSDP has begun a pass that it has not ended.
+        self._in_backward = False  # A backward is meant for it. Another model's must leave its forward as it is.
         self._requests_before_forward = 0
         if model.units and (shard_group := model.units[0].shard_group) is not None:
             self.shard, self._shard_ranks = (
@@ -108,16 +108,20 @@ class FSDPEngine(Engine):
 
     @property
     def forward_communicates(self) -> bool:
-        return True
+        """False, since a rank that has skipped a forward serves it wherever it next takes a turn."""
+        return False
 
     def prepare_backward(self, skipped_forward: bool) -> None:
         self.refresh()
-        if skipped_forward:
-            with torch.enable_grad():
-                self._before_forward()
-                self._after_forward(None, is_root=True)
+        self._in_backward = True
         self._follow_sync_setting()
         self._turns.expect_backward()
+
+    def await_forwards(self) -> None:
+        self._turns.take(Need.END_OF_ALL_FORWARDS)
+
+    def backward_reached_mean(self, was_due: bool) -> None:
+        self._backward_reached_output()
 
     def pass_missed(self) -> None:
         super().pass_missed()
@@ -141,7 +145,7 @@ class FSDPEngine(Engine):
 
     def _before_forward(self) -> None:
         self.refresh()
-        grad, progress, self._is_open = torch.is_grad_enabled(), self.group.control.stalls.progress, True
+        grad, progress = torch.is_grad_enabled(), self.group.control.stalls.progress
         if current_task() == NO_TASK:
             progress.thread = threading.get_ident()
             if grad:
@@ -159,6 +163,9 @@ class FSDPEngine(Engine):
             for tensor in leaves_in(output):
                 if isinstance(tensor, Tensor) and tensor.requires_grad and not isinstance(tensor, nn.Parameter):
                     tensor.register_hook(weakly(self._backward_reached_output))
+        elif is_root:
+            for unit in self.model.units:
+                unit.drop_prefetch()
         self.state.forward_ended(grad=grad, no_sync=self.in_no_sync)
         # A unit that is called by itself, and needs no gather, may well be called on this rank alone.
         if current_task() == NO_TASK and (is_root or self._turns.requests > self._requests_before_forward):
@@ -187,7 +194,7 @@ class FSDPEngine(Engine):
             self.state.arm()
 
     def _backward_reached_output(self) -> None:
-        self._is_open = True
+        self._in_backward = True
         if self.running_sync is None and accumulates_everywhere():
             self._follow_sync_setting()
             self.weights.pass_began()
@@ -196,6 +203,7 @@ class FSDPEngine(Engine):
         self._turns.follow_backward()
 
     def _backward_reached_parameter(self) -> None:
+        self._in_backward = True
         self._follow_sync_setting()
         coordinator.backward_reached_parameter(self)
         self._turns.follow_backward()
@@ -206,8 +214,8 @@ class FSDPEngine(Engine):
         return will_reduce
 
     def end_backward(self) -> None:
-        if self._is_open:
-            self._is_open = False
+        if self._in_backward:
+            self._in_backward = False
             self.model.end_backward()
         if self._turns.synchronising is None:
             self._was_trainable |= [parameter.requires_grad for parameter in self.gradients.parameters]

@@ -25,7 +25,7 @@ class ShardedGradients(LocalGradients):
     """Its `parameters` are the shards, unit by unit. The hooks are on the whole ones, from the first `refresh` on."""
 
     def __init__(self, module: nn.Module, model: ShardedModel, on_task: Callable[[], None]) -> None:
-        self._forms = model.parameters
+        self._forms, self._units = model.parameters, model.units
         names = {id(parameter): name for name, parameter in module.named_parameters()}
         named = [(names.get(id(form.sharded)) or names[id(form.whole)], form.sharded) for form in self._forms]
         self._wholes: list[Tensor] = [torch.empty(0, dtype=torch.bool, device="meta")] * len(named)
@@ -63,6 +63,8 @@ class ShardedGradients(LocalGradients):
 
     def swap(self, gradients: Iterable[Tensor | None] | None) -> list[Tensor | None]:
         self._earlier.clear()
+        for unit in self._units:
+            unit.drop_partial_reduction()
         for form in self._forms:
             form.put_local_gradient(None)
         return super().swap(gradients)

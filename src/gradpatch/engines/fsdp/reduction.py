@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradpatch._torch.fsdp import ShardedParameter
+from gradpatch._torch.fsdp_units import ShardedParameter
 from gradpatch._torch.tensors import scale_all
 from gradpatch.comm.used_map import ModelFact, ModelMap, RankFact, UsedMap
 from gradpatch.engines.fsdp.turns import Need, turns_of
@@ -35,6 +35,7 @@ class FSDPReduction:
         self._control, self._turns = group.control, turns_of(group)
         self._reduced: dict[FSDPEngine, set[int]] = {engine: set() for engine in self._engines}
         self._results: dict[Engine, tuple[Mask, Scales, Scales | None]] = {}
+        self._wanted: list[Engine] = []  # By any rank.
         self._has_ended = self._any_late = False
         self._turns.synchronising = self
         for engine in self._engines:
@@ -91,6 +92,7 @@ class FSDPReduction:
 
     def check(self, used_map: UsedMap, due: Mapping[Engine, ModelMap]) -> None:
         self._any_late = bool(used_map.facts[RankFact.STEPPING])
+        self._wanted = [engine for engine, part in due.items() if part.facts[ModelFact.WANTED]]
 
     def average(self, engine: Engine, part: ModelMap, chosen: Mask, scales: Scales) -> None:
         self._results[engine] = chosen, scales, self._weighings[engine].scales_of_earlier_result(part, scales)
@@ -101,8 +103,8 @@ class FSDPReduction:
             used, scales, carried = self._results.get(engine, (np.zeros(count, bool), np.ones(count), None))
             for unit in units:
                 engine.model.units[unit].wait_for_reduction()
-            if units:
-                engine.model.end_backward()  # For the reductions that came after FSDP's own end.
+            if engine in self._wanted:  # This rank may have missed it, or have served it after FSDP's own end.
+                engine.model.end_backward()
             engine.gradients.settle(used, scales, carried)
             engine.reductions_ended(watch_edits=self._any_late)
 

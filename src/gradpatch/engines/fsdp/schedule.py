@@ -26,18 +26,25 @@ class Schedule:
         self._habit: _Habit | None = None  # That of the running forward or backward.
         self._seen: list[int] | None = None  # Its requests so far, or None once the ranks have differed.
         self._is_trusted = False
+        self._context: Hashable = None
 
     def picked(self, request: int, *, context: Hashable, is_end: bool, all_alike: bool) -> None:
-        """Take in an exchange. `all_alike` says that every rank asked for this, and none had strayed."""
+        """Take in an exchange. `all_alike` says that every rank asked for this, and none had strayed.
+
+        A habit holds within one `context`, so that what it picks needs nothing that its opening exchange lacked.
+        """
         self.has_strayed = False
         if not all_alike:
             self._seen = None
-        if self._habit is None and not is_end and all_alike:
-            self._begin(self._habits.setdefault((request, context), _Habit()))
-        elif self._habit is None and not is_end:
-            self._habit = _Habit()  # Nothing is learned from the rest of it.
-        elif self._habit is not None and is_end:
+        if self._habit is not None and (is_end or context != self._context):
             self._end(self._habit)
+        self._context = context
+        if is_end:
+            return
+        if self._habit is None and all_alike:
+            self._begin(self._habits.setdefault((request, context), _Habit()))
+        elif self._habit is None:
+            self._habit = _Habit()  # Nothing is learned from the rest of it.
         elif self._seen is not None:
             self._seen.append(request)
 

@@ -35,10 +35,11 @@ class Need(IntEnum):
 
     GATHER_FOR_FORWARD = 0
     END_OF_FORWARD = 1
-    GATHER_FOR_BACKWARD = 2
-    END_OF_LOCAL_BACKWARD = 3
-    REDUCTION = 4
-    END_OF_BACKWARD = 5
+    END_OF_ALL_FORWARDS = 2
+    GATHER_FOR_BACKWARD = 3
+    END_OF_LOCAL_BACKWARD = 4
+    REDUCTION = 5
+    END_OF_BACKWARD = 6
 
 
 _GATHERS = (Need.GATHER_FOR_FORWARD, Need.GATHER_FOR_BACKWARD)
@@ -124,14 +125,14 @@ class Turns:
             engines = cast("list[FSDPEngine | None]", [slot.engine for slot in slots])
             if any(weights := [0 if engine is None else sync.weight_of(engine) for engine in engines]):
                 amounts[:] = to_words(weights)
-        wait = Wait.UNITS if need <= Need.END_OF_FORWARD else Wait.GRADIENTS
+        wait = Wait.UNITS if need <= Need.END_OF_ALL_FORWARDS else Wait.GRADIENTS
         with control.waiting_for(f"the other ranks to {Message.TURN.value}", wait):
             control.sum(Message.TURN, words)
         self._weights = from_words(amounts).tolist()
         asking = np.flatnonzero(requests == (request := int(requests.min()))).tolist()
         self._schedule.picked(
             request,
-            context=(int(flags[0]), *(slot.number for slot in slots)),  # Reductions follow only if all synchronise.
+            context=(request // _PLACES > Need.END_OF_ALL_FORWARDS, int(flags[0]), *(slot.number for slot in slots)),
             is_end=request // _PLACES not in (*_GATHERS, Need.REDUCTION),
             all_alike=len(asking) == control.size and not flags[1],
         )
