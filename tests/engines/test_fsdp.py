@@ -341,6 +341,17 @@ def test_a_critics_backward_leaves_the_generators_forward_as_it_is():
     on_reused_ranks(work)
 
 
+def test_a_model_that_no_backward_reaches_is_resharded_before_its_step():
+    def step(turn):
+        losses = [size_of(model(Layers.through, "ta", turn.batch())) for model in turn.model]
+        turn.backward(sum(losses[turn.step % 2 :]))
+
+    def wrap(modules, options):
+        return gradpatch.patch(nn.ModuleList(shard(module, []) for module in modules), **options)
+
+    check(step, wrap, module=nn.ModuleList([heads(), heads(1)]), set_to_none=False)
+
+
 def test_a_dropped_step_takes_its_partial_reduction_with_it():
     def fail(gradient):
         raise torch.cuda.OutOfMemoryError

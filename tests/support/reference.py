@@ -166,11 +166,11 @@ class Training:
         else:
             model = gradpatch.patch(DistributedDataParallel(module, process_group=group, **self.ddp), **options)
         assert wrappers_in(model)
-        optimizer = _optimizer(module)
+        optimizer, named = _optimizer(module), list(module.named_parameters())
         for step, totals in enumerate(expected):
             optimizer.zero_grad(set_to_none=self.set_to_none)
             self.step(Turn(model, module, rank, step, self.seed))
-            for (name, parameter), total in zip(module.named_parameters(), totals):
+            for (name, parameter), total in zip(named, totals):
                 self._compare(parameter, total, f"{name} at step {step}")
             optimizer.step()
         assert_replicas_equal(module, group=group)

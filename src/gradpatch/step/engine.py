@@ -81,6 +81,10 @@ class Engine(ABC):
         """Hear of a backward through a loss from `global_means`, which on this rank may lead to no parameter."""
         return None
 
+    def before_step(self) -> None:
+        """Hear that an optimizer is about to change the parameters."""
+        return None
+
     def pass_missed(self) -> None:
         """Hear of a backward that stays in this process, and has not reached the model."""
         self.weights.count_missed_pass()

@@ -89,6 +89,7 @@ def _check_and_count(optimizer: Optimizer, models: Models) -> None:
                 late.take_part(group, RankFact.STEPPING, shared, optimizer)
         for engine in engines:
             _count(optimizer, engine)
+            engine.before_step()
             group.slot_of(engine).drift.before_step(engine)
 
 

@@ -55,6 +55,7 @@ class FSDPEngine(Engine):
         self._was_trainable = np.zeros(len(model.parameters), bool)  # In a local pass since the last reduction.
         self._results = GradientVersions()
         self._in_backward = False  # A backward is meant for it. Another model's must leave its forward as it is.
+        self._has_open_forward = False
         self._requests_before_forward = 0
         if model.units and (shard_group := model.units[0].shard_group) is not None:
             self.shard, self._shard_ranks = (
@@ -123,6 +124,10 @@ class FSDPEngine(Engine):
     def backward_reached_mean(self, was_due: bool) -> None:
         self._backward_reached_output()
 
+    def before_step(self) -> None:
+        if self._has_open_forward:  # No backward came for it, and the step would leave its whole parameters stale.
+            self.reshard()
+
     def pass_missed(self) -> None:
         super().pass_missed()
         self._turns.end_local_backward()
@@ -155,7 +160,7 @@ class FSDPEngine(Engine):
         progress.forward_began(grad=grad, communicates=False)
         self.state.forward_began(grad=grad, no_sync=self.in_no_sync)
         self.gradients.note_failed_backward()
-        self._requests_before_forward = self._turns.requests
+        self._has_open_forward, self._requests_before_forward = True, self._turns.requests
 
     def _after_forward(self, output: object, is_root: bool) -> None:
         if grad := torch.is_grad_enabled():
@@ -215,10 +220,14 @@ class FSDPEngine(Engine):
 
     def end_backward(self) -> None:
         if self._in_backward:
-            self._in_backward = False
-            self.model.end_backward()
+            self.reshard()
         if self._turns.synchronising is None:
             self._was_trainable |= [parameter.requires_grad for parameter in self.gradients.parameters]
+
+    def reshard(self) -> None:
+        """End the pass as FSDP does after a backward, whether or not this rank has run one."""
+        self._in_backward = self._has_open_forward = False
+        self.model.end_backward()
 
     # Reductions
 

@@ -103,8 +103,8 @@ class FSDPReduction:
             used, scales, carried = self._results.get(engine, (np.zeros(count, bool), np.ones(count), None))
             for unit in units:
                 engine.model.units[unit].wait_for_reduction()
-            if engine in self._wanted:  # This rank may have missed it, or have served it after FSDP's own end.
-                engine.model.end_backward()
+            if units or engine in self._wanted:  # This rank may have missed it, or served it after FSDP's own end.
+                engine.reshard()
             engine.gradients.settle(used, scales, carried)
             engine.reductions_ended(watch_edits=self._any_late)
 
