@@ -23,7 +23,7 @@ demo: $(VENV)/.core
 test: $(TEST_NEEDS)
 	$(PYTEST) -m "not slow" $(TEST_SCOPE) $(ARGS)
 
-# With the tests that compile with inductor, download a model, build the wheel or start a launcher.
+# With the tests that compile with inductor, download a model, build the wheel, start a launcher or wait out a stall.
 test-all: $(TEST_NEEDS)
 	$(PYTEST) $(TEST_SCOPE) $(ARGS)
 

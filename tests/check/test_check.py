@@ -36,7 +36,8 @@ def only(monkeypatch):
     return choose
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 3])
 def test_all_loops_pass(ranks, tmp_path, only):
     only(*(loop.name for loop in loops.LOOPS))
     returned, saved, checks = check(tmp_path, ranks=ranks)

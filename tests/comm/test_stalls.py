@@ -125,6 +125,7 @@ def test_a_stall_is_named_with_its_lines(loop, advice, log):
         assert not rank or f"{rank}  test_stalls.py:{number}  {code[:50]}" in message
 
 
+@pytest.mark.slow
 def test_a_run_that_recovers_goes_on_and_each_stall_is_reported_once(log):
     def work(rank):
         log.listen()
@@ -140,6 +141,7 @@ def test_a_run_that_recovers_goes_on_and_each_stall_is_reported_once(log):
     assert [("after 1 step\n" in text, "after 2 steps" in text) for text in log.messages] == [(1, 0), (0, 1)]
 
 
+@pytest.mark.slow
 def test_a_deadlock_right_after_a_harmless_stall_is_reported_too(log):
     def loop(rank, others):
         train(*(trained := patched_layers(stall_seconds=SECONDS)), rank, steps=1)
@@ -157,6 +159,7 @@ def test_a_deadlock_right_after_a_harmless_stall_is_reported_too(log):
     assert "its own code" in log.messages[0] and "collective" in log.messages[1].splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_report_comes_without_rank_0_and_every_timeout_carries_it(log):
     def work(rank):
         log.listen()
@@ -193,6 +196,7 @@ def test_slow_ranks_and_a_long_evaluation_on_one_rank_are_no_stall(log):
     assert log.messages == []
 
 
+@pytest.mark.slow
 def test_an_idle_model_on_fewer_ranks_is_no_stall(log):
     def work(rank):
         log.listen()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import datetime
 import functools
 import warnings
 
@@ -132,6 +133,7 @@ def test_the_users_collectives_and_an_evaluation_with_a_frozen_unit():
     check(step, sharded(), module=module)
 
 
+@pytest.mark.slow
 def test_compiled_blocks():
     def wrap(module, options):
         for block in module.children():
@@ -425,15 +427,16 @@ def test_replicas_are_compared_under_hsdp():
     assert "drifted apart in 'a.0.bias'. Rank 3 " in message and others == [[]] * 3
 
 
+@pytest.mark.slow
 def test_a_forward_on_one_rank_alone_is_named_at_the_timeout():
     def work(rank):
-        model = gradpatch.patch(shard(heads()))
+        model, patient = gradpatch.patch(shard(heads())), dist.new_group(timeout=datetime.timedelta(seconds=30))
         if rank == 0:
-            with pytest.raises(GradPatchError, match=r"waiting in a sharded forward"):
+            with pytest.raises(GradPatchError, match="Rank 0 is in a forward of a sharded model"):
                 loss_of(model, "t", 0)
-        return gradpatch.status(model).wrapped, globals().setdefault("kept", model) is model
+        dist.barrier(patient)
 
-    assert on_ranks(work, group_timeout=3) == [(True, True)] * 2
+    on_ranks(work, group_timeout=4)
 
 
 def test_patching_again_and_unpatching():

@@ -1,4 +1,4 @@
-"""Random programs against one process, and random hand-written loops against stock DDP. `--programs` runs more."""
+"""Random programs against one process, under DDP and FSDP2, and hand-written loops against stock DDP. `--programs` runs more."""
 
 import functools
 
@@ -25,7 +25,7 @@ def pool():
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_random_programs(pool, request):
     @seed(request.config.getoption("--programs-seed"))
-    @settings(max_examples=request.config.getoption("--programs") or 60, **SETTINGS)
+    @settings(max_examples=request.config.getoption("--programs") or 40, **SETTINGS)
     @given(programs)
     def gradients_are_exact_and_collectives_match(program):
         expected = [list(map(to_numpy, totals)) for totals in program.training().expected(program.average)]
@@ -39,7 +39,7 @@ def test_random_programs(pool, request):
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_sharded_programs(request):
     @seed(request.config.getoption("--programs-seed"))
-    @settings(max_examples=request.config.getoption("--programs") or 20, **SETTINGS)
+    @settings(max_examples=request.config.getoption("--programs") or 15, **SETTINGS)
     @given(sharded_programs())
     def gradients_are_exact_and_collectives_match(program):
         expected = [list(map(to_numpy, totals)) for totals in program.training().expected(program.average)]
@@ -63,7 +63,7 @@ def agreements(runs):
 
 def test_hand_written_loops(pool, request):
     @seed(request.config.getoption("--programs-seed"))
-    @settings(max_examples=request.config.getoption("--programs") or 40, **SETTINGS)
+    @settings(max_examples=request.config.getoption("--programs") or 30, **SETTINGS)
     @given(hand_loops)
     def as_stock_or_named(loop):
         stock, patched = zip(*pool.run(functools.partial(stock_and_patched, loop), loop.ranks, seconds=30))

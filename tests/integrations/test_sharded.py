@@ -20,6 +20,7 @@ from support.one_process import Branching, assert_exact, batch_of, sgd, step, tr
 from support.ranks import on_ranks, whole
 from support.sharding import shard
 
+pytestmark = pytest.mark.slow
 DROPPED = {(0, 0), (1, 3), (0, 4), (1, 4), (0, 5), (1, 5), (0, 7), (1, 7)}
 
 
