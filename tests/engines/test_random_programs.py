@@ -1,4 +1,4 @@
-"""Random programs against one process, under DDP and FSDP2, and hand-written loops against stock DDP. `--programs` runs more."""
+"""Random programs against one process, and hand-written loops against stock DDP. `--programs` runs more."""
 
 import functools
 
