@@ -20,6 +20,11 @@ def some_of(names: Sequence[object], most: int = 3) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
+def printable(text: str) -> str:
+    """Spell out escape sequences, newlines and the like, so that a name cannot redraw a terminal or forge a row."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def warn(message: str) -> None:
     """Warn at the user's own line, every time. Python would show a repeated text from one line only once."""
     frames = traceback.walk_stack(inspect.currentframe())

@@ -1,4 +1,4 @@
-"""Parameter names: as the user wrote them, as globs match them, and as they are safe to show."""
+"""Parameter names: as the user wrote them, and as globs match them."""
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -11,11 +11,6 @@ from gradpatch._torch.tracing import WRAPPER_ATTRIBUTES
 def plain_name(name: str) -> str:
     """Drop the levels that wrappers such as `torch.compile` add."""
     return ".".join(part for part in name.split(".") if part not in WRAPPER_ATTRIBUTES)
-
-
-def printable(text: str) -> str:
-    """Spell out escape sequences, newlines and the like, so that a name cannot redraw a terminal or forge a row."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def spellings(module: nn.Module, named_parameters: Iterable[tuple[str, nn.Parameter]]) -> list[set[str]]:

@@ -67,9 +67,8 @@ class BatchWeights:
         self.on_pass_end: Callable[[], None] | None = None
         self._windows = self._most_syncs = 0  # How many windows have closed, and the most synchronisations in one.
         self._counted = False  # The running synchronisation's pass is in the window.
-        self._reviewed = (
-            False  # For the running synchronisation, which may take gradients away as if they were cleared.
-        )
+        # Once for each synchronisation, which may take gradients away as if they were cleared.
+        self._reviewed = False
         self._step_hook: weakref.finalize | None = None
 
     @property
@@ -130,7 +129,7 @@ class BatchWeights:
         self._pass = _Pass(wish and wish.weight, scope, arrivals.marks == UNUSED, set(arrivals.log.undefined))
         self._wish, self._counted = None, True
         scope.follow()
-        window.divide_among(self._holders() if window.is_whole else 1)
+        window.divide_among(self._holders)
         self._gate.factor = 1.0 if wish is None else self._rescale_for(wish.weight) if wish.weight else 0.0
         window.weighted, window.unweighted = window.weighted or bool(wish), window.unweighted or not wish
         if not (wish and wish.counted_in == self._windows):
@@ -179,7 +178,7 @@ class BatchWeights:
     def _add_wish(self, window: Window) -> None:
         wish = self._wish
         if not (wish and wish.counted_in == self._windows):
-            window.divide_among(self._holders() if window.is_whole else 1)
+            window.divide_among(self._holders)
             window.add_pass(wish.weight if wish else 0)
             window.weighted |= wish is not None
 
@@ -195,7 +194,7 @@ class BatchWeights:
         self._review()
         self._reviewed = True
         window = copy.copy(self._window)
-        window.divide_among(self._holders() if window.is_whole else 1)
+        window.divide_among(self._holders)
         if is_pass or self.awaits_pass:
             self._add_wish(window)
         return window

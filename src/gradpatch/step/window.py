@@ -5,6 +5,8 @@ Multiplying by n would overflow fp16. So `.grad` holds this rank's part of sum(n
 its own weight the unit, and its gradient can then be added as it comes.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,9 +33,10 @@ class Window:
     def is_open(self) -> bool:
         return bool(self.passes or self.syncs or self.unweighted)
 
-    def divide_among(self, ranks: int) -> None:
+    def divide_among(self, count_ranks: Callable[[], int]) -> None:
         """Make an earlier result this rank's part of it. All ranks hold that result, and each will send it again."""
         if self.is_whole:
+            ranks = count_ranks()  # Under join(), that may wait for the device.
             self.total, self.reached, self.units = self.total / ranks, self.reached / ranks, self.units / ranks
             self.share, self.is_whole = 1 / ranks, False
 

@@ -6,17 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from gradpatch.comm.stalls.position import Position, Wait
+from gradpatch.errors import printable
 
 Positions = Mapping[int, Position | None]  # By global rank. One that does not answer has None.
 
 _MOST_ROWS, _MOST_RANGES, _MOST_ADVICE = 8, 5, 3
-_HELD_UP = [
-    Wait.NOTHING,
-    Wait.COLLECTIVE,
-    Wait.BUFFERS,
-    Wait.UNITS,
-    Wait.GRADIENTS,
-]  # Ever more surely by another rank.
+# Ever more surely held up by another rank.
+_HELD_UP = [Wait.NOTHING, Wait.COLLECTIVE, Wait.BUFFERS, Wait.UNITS, Wait.GRADIENTS]
 
 # Each follows the ranks that it is about. A pair in braces has the words for one rank and for several.
 _SILENT = (
@@ -56,6 +52,7 @@ _SHARDED_FORWARD = (
     "{is|are} in a forward of a sharded model, which needs every rank's shards. Run that forward on every rank, also "
     "to evaluate."
 )
+_ABOUT_FORWARD = {Wait.BUFFERS: _FORWARD, Wait.UNITS: _SHARDED_FORWARD}
 
 
 def is_stall(positions: Positions) -> bool:
@@ -118,12 +115,7 @@ def _cells(ranks: list[int], positions: Positions) -> list[str]:
     steps = sorted({position.steps for rank in ranks if (position := positions[rank])})
     counted = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
     doing = [first.wait.value, first.library and f"in {first.library}", f"after {counted} step{'s' * (steps != [1])}"]
-    return [_ranks(ranks), *map(_as_text, (first.place, first.source, ", ".join(filter(None, doing))))]
-
-
-def _as_text(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return [_ranks(ranks), *map(printable, (first.place, first.source, ", ".join(filter(None, doing))))]
 
 
 def _ranks(ranks: Sequence[int]) -> str:
@@ -150,20 +142,16 @@ def _advice(positions: Positions) -> list[str]:
                 about[_QUEUED_COLLECTIVE].append(rank)
             elif _row(position) != _row(lead) and not (hidden and lead.wait is Wait.NOTHING):
                 about[_reason(position, lead)].append(rank)
-        if lead.wait is Wait.UNITS and about.keys() - {_OWN_CODE}:
-            about[_SHARDED_FORWARD] = [rank for rank, position in known.items() if position.wait is Wait.UNITS]
-        if lead.wait is Wait.BUFFERS and about.keys() - {_OWN_CODE}:  # It may be these ranks that are astray.
-            about[_FORWARD] = [rank for rank, position in known.items() if position.wait is Wait.BUFFERS]
+        if lead.wait in _ABOUT_FORWARD and about.keys() - {_OWN_CODE}:  # It may be these ranks that are astray.
+            about[_ABOUT_FORWARD[lead.wait]] = [rank for rank, position in known.items() if position.wait is lead.wait]
     return [_sentence(text, ranks) for text, ranks in about.items()][:_MOST_ADVICE]
 
 
 def _evaluate_unequally(positions: list[Position]) -> bool:
     """Whether some have evaluated more than others, which are not simply slower in the same loop."""
     lead = max(positions, key=lambda position: position.evaluations)
-    if lead.wait is Wait.NOTHING and positions.index(lead) not in _ahead(
-        dict(enumerate(positions))
-    ):  # Its forwards have come to no harm.
-        return False
+    if lead.wait is Wait.NOTHING and positions.index(lead) not in _ahead(dict(enumerate(positions))):
+        return False  # Its forwards have come to no harm.
     behind = [position for position in positions if position.evaluations < lead.evaluations]
     return any(one.wait is not Wait.NOTHING or not lead.loops or one.has_left_loop_of(lead) for one in behind)
 

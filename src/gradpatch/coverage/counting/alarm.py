@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from gradpatch.coverage.causes import ADVICE
-from gradpatch.coverage.names import printable
 from gradpatch.coverage.records import ParameterRecord
 from gradpatch.coverage.report import summary
 from gradpatch.coverage.report.folding import fold
+from gradpatch.errors import printable
 
 _MOST_ROWS = 10
 

@@ -6,10 +6,10 @@ from importlib import resources
 from typing import NamedTuple
 
 from gradpatch.coverage.causes import ADVICE
-from gradpatch.coverage.names import printable
 from gradpatch.coverage.records import ModelRecord, ParameterRecord, Share
 from gradpatch.coverage.report import summary
 from gradpatch.coverage.report.folding import Row, fold
+from gradpatch.errors import printable
 
 _MOST_ROWS = 150
 _MOST_RANK_COLUMNS = 64

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from gradpatch.coverage.names import printable
 from gradpatch.coverage.records import ModelRecord, ParameterRecord, Share, element_share, tensor_share
 from gradpatch.coverage.report.folding import Row, fold
+from gradpatch.errors import printable
 
 MOST_ROWS = 30
 WORDY_COLUMNS = ("Parameters", "Cause", "Where")

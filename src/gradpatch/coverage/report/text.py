@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from gradpatch.coverage.causes import ADVICE
-from gradpatch.coverage.names import printable
 from gradpatch.coverage.records import ModelRecord
 from gradpatch.coverage.report import summary
+from gradpatch.errors import printable
 
 if TYPE_CHECKING:
     from rich.text import Text
