@@ -203,7 +203,7 @@ def _update_hooks() -> None:
         _handles.append(register_module_module_registration_hook(_module_registered))
     while _handles and not needed:
         _handles.pop().remove()
-    optimizer_hooks.update()
+    optimizer_hooks.update(needed=bool(_patches))
 
 
 def _module_registered(owner: nn.Module, name: str, module: nn.Module | None) -> None:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from gradpatch.instances import instances_of
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -52,6 +54,11 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def is_compiled(module: nn.Module) -> bool:
     """Whether this is `torch.compile`'s wrapper, or has had `compile()` called on it."""
     return COMPILED_ATTRIBUTE in module._modules or module.__dict__.get("_compiled_call_impl") is not None
+
+
+def compiled_wrappers() -> list[nn.Module]:
+    """Every live module that `torch.compile` has returned. The search is slow."""
+    return instances_of(torch._dynamo.OptimizedModule) if compiler_is_loaded() else []
 
 
 def compilations() -> int:

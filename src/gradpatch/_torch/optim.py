@@ -1,5 +1,7 @@
-"""The internals of optimizers."""
+"""The internals of optimizers and of GradScaler."""
 
+from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 
@@ -11,3 +13,8 @@ def steps_on_gradients_as_they_are(optimizer: Optimizer) -> bool:
 def found_overflow(optimizer: Optimizer) -> bool:
     """Whether GradScaler has told this fused optimizer to change nothing in its step. It waits for the device."""
     return bool(getattr(optimizer, "found_inf", None))
+
+
+def loss_scale(scaler: GradScaler) -> Tensor | None:
+    """The scale on its device, or None if it has scaled nothing. `get_scale` would wait for it."""
+    return getattr(scaler, "_scale", None)

@@ -15,9 +15,13 @@ class LoggedCoverage(RunCoverage):
         return {
             "gradpatch/tensor_coverage": report.tensor_coverage,
             "gradpatch/element_coverage": report.element_coverage,
+            "gradpatch/not_learning": float(len(report.not_learning)),
         }
 
     def print_summary(self) -> None:
+        """Print the report, or only its first line if every parameter learns."""
         if self:
+            text = str(report := self.report())
+            text = text if report.not_learning or not report.syncs else text.partition("\n")[0]
             encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            print(str(self.report()).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -52,6 +52,8 @@ class ModelFact(IntEnum):
     WEIGHTED = 15  # Its gradients hold a pass that had a batch weight.
     UNWEIGHTED = 16  # They hold one that had none.
     WEIGHS_EACH = 17  # Its average needs each parameter's own sum of weights.
+    OPTIMIZED = 18  # Some optimizer has stepped since it was patched.
+    LOOK_WAITS = 19  # Reading what its gradients held would wait for a GPU.
 
 
 class AllEqual:

@@ -1,7 +1,11 @@
-"""Why a gradient can be missing, and what to do about it."""
+"""Why a parameter can fail to learn, and what to do about it."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from gradpatch.learning import flaws
 
 NOT_CALLED = "not-called"
 NOT_READ = "not-read"
@@ -13,6 +17,8 @@ CHECKPOINT_INPUT = "checkpoint-input"
 AUTOCAST_CACHE = "autocast-cache"
 FROZEN = "frozen"
 UNKNOWN = "unknown"
+MISSING = "missing"  # The reason of a parameter for whose missing gradient no cause was traced.
+USED_IN_BLOCK = ", used"  # It ends a detail that begins with the place of a no_grad block.
 
 
 class Advice(NamedTuple):
@@ -24,7 +30,7 @@ class Advice(NamedTuple):
 
 ADVICE = {
     NOT_CALLED: Advice(
-        "Its module never ran, and nothing read it.",
+        "Its module did not run in the traced step, and nothing read it.",
         "Call the module, or remove or freeze it if it is not meant to train.",
     ),
     NOT_READ: Advice(
@@ -63,23 +69,47 @@ ADVICE = {
         "The trace does not show why.",
         "Look for a custom backward that returns None, backward(inputs=...), TorchScript or compiled code on its path.",
     ),
+    flaws.ZERO_GRADIENT: Advice(
+        "Its gradient was all zeros whenever it was looked at.",
+        "Look for a dead ReLU, a factor of 0, rounding, labels that are all ignored, or fp16 without a GradScaler.",
+    ),
+    flaws.NON_FINITE: Advice(
+        "Its gradient held inf or NaN whenever it was looked at.",
+        "Mask or clamp the input of a sqrt, log or division, and not only its result, since 0 times NaN is NaN.",
+    ),
+    flaws.NO_OPTIMIZER: Advice(
+        "It gets gradients, but no optimizer holds it and its values do not change.",
+        "Give it to the optimizer, as with add_param_group, or freeze it if it is not meant to train.",
+    ),
+    flaws.IDLE_SLICES: Advice(
+        "These experts of the stack have had only zeros as their gradient.",
+        "The router sends them no token. Add or raise a load-balancing loss, or add noise to the routing.",
+    ),
 }
 
 
 class Site(NamedTuple):
-    """A line of source code."""
+    """A line of source code. One inside an installed package comes with the nearest line of the user's own."""
 
     file: str
     line: int
+    caller: "Site | None" = None
+
+    @property
+    def own(self) -> "Site":
+        return self.caller or self
+
+    @property
+    def label(self) -> str:
+        return f"{_short_path(self.file)}:{self.line}"
 
     def __str__(self) -> str:
-        # What comes before an installed package's own folder is long and says nothing.
-        return f"{self.file.replace(chr(92), '/').rpartition('/site-packages/')[2]}:{self.line}"
+        return f"{self.label}, called from {self.caller.label}" if self.caller else self.label
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The cause of one missing gradient. `detail` and `site` read as a phrase: ".detach()" at "model.py:12"."""
+    """Why one parameter does not learn. `detail` and `site` read as a phrase: ".detach()" at "model.py:12"."""
 
     cause: str
     detail: str = ""
@@ -88,3 +118,19 @@ class Finding:
     @property
     def where(self) -> str:
         return f"{self.detail} at {self.site}".strip() if self.site else self.detail
+
+    @property
+    def gist(self) -> "Finding":
+        """What the findings of one mistake have in common: the user's own line, or the `no_grad` block."""
+        if self.cause == NO_GRAD and self.detail.endswith(USED_IN_BLOCK):
+            return Finding(self.cause, self.detail.removesuffix(USED_IN_BLOCK))
+        return Finding(self.cause, self.detail, self.site and self.site.own)
+
+
+def _short_path(file: str) -> str:
+    # What comes before an installed package's own folder, or the working directory, is long and says nothing.
+    if "/site-packages/" in (slashed := file.replace("\\", "/")):
+        return slashed.rpartition("/site-packages/")[2]
+    with suppress(OSError):  # The working directory may have been removed.
+        return file.removeprefix(os.getcwd() + os.sep)
+    return file

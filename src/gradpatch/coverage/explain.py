@@ -1,8 +1,9 @@
-"""`explain`: watch one step, and say why each missing gradient is missing."""
+"""`explain`: watch one step, and say why each parameter that would not learn from it would not."""
 
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,17 @@ from torch.nn.parameter import is_lazy
 from gradpatch._torch.dynamo import compilations, compiler_is_loaded, is_compiled
 from gradpatch._torch.tracing import WRAPPER_ATTRIBUTES
 from gradpatch.coverage.causes import FROZEN, Finding
+from gradpatch.coverage.excerpts import excerpts_for
 from gradpatch.coverage.names import match_globs, plain_name, spellings
 from gradpatch.coverage.records import ModelRecord, ParameterRecord
 from gradpatch.coverage.report import Report
 from gradpatch.coverage.tracing.module_hooks import hook_all_modules
-from gradpatch.coverage.tracing.trace import Trace
+from gradpatch.coverage.tracing.step_flaws import StepFlaws
+from gradpatch.coverage.tracing.trace import COMPILED, Trace
+from gradpatch.coverage.unregistered import notes_on_unregistered
 from gradpatch.errors import GradPatchError
 from gradpatch.grads.arrivals import UNUSED, Arrivals
+from gradpatch.learning.flaws import ZERO_GRADIENT
 from gradpatch.options import as_globs
 
 _NO_BACKWARD = "No backward ran inside the block. Put the forward, the loss and backward() in it."
@@ -26,7 +31,7 @@ _NO_BACKWARD = "No backward ran inside the block. Put the forward, the loss and 
 
 @contextmanager
 def explain(model: nn.Module, *, expect_missing: Iterable[str] = ()) -> Iterator[Report]:
-    """Watch one forward and backward, and say why each parameter that got no gradient got none.
+    """Watch one forward and backward, and say why each parameter would not learn from it.
 
         with gradpatch.explain(model) as found:
             loss_of(model(batch)).backward()
@@ -41,9 +46,10 @@ def explain(model: nn.Module, *, expect_missing: Iterable[str] = ()) -> Iterator
     parameters = [parameter for _, parameter in named]
     expected, notes = match_globs(as_globs(expect_missing), spellings(module, named))
     trace = Trace(module, parameters)
-    arrivals, found = Arrivals(trace.parameters), Report()
+    notes += notes_on_unregistered(module)
+    arrivals, flaws, found = Arrivals(trace.parameters), StepFlaws(module, named, trace), Report()
     try:
-        with _watching(model, trace, arrivals):
+        with _watching(model, trace, arrivals, flaws):
             yield found
     finally:
         given = (arrivals.marks != UNUSED).tolist()
@@ -51,19 +57,32 @@ def explain(model: nn.Module, *, expect_missing: Iterable[str] = ()) -> Iterator
             trace.blind_because = trace.blind_because or "no forward was seen inside the block"
         saw_backward = trace.flow.last_backward is not None
         findings = trace.findings(saw_backward)
-        records = tuple(
-            _record(plain_name(name), parameter, given[index], findings[index], expected[index])
-            for index, (name, parameter) in enumerate(named)
-        )
+        flaws.judge(given)
+        records = []
+        for index, (name, parameter) in enumerate(named):
+            flaw = flaws.findings.get(index)
+            # Compiled code gives zeros where eager code gives no gradient.
+            is_given = given[index] and not (flaw and flaw.cause == ZERO_GRADIENT and trace.blind_because == COMPILED)
+            record = _record(
+                plain_name(name), parameter, is_given, flaw if is_given else findings[index], expected[index]
+            )
+            records.append(replace(record, slices=flaws.slices[index], idle_slices=flaws.idle_slices.get(index, ())))
         notes += [] if saw_backward or any(given) or arrivals.log.undefined else [_NO_BACKWARD]
-        found.models = [ModelRecord(records, syncs=1, explained=True, notes=tuple(notes))]
+        found.models = [
+            ModelRecord(tuple(records), 1, explained=True, notes=(*notes, *flaws.notes), excerpts=excerpts_for(records))
+        ]
 
 
 @contextmanager
-def _watching(model: nn.Module, trace: Trace, arrivals: Arrivals) -> Iterator[None]:
+def _watching(model: nn.Module, trace: Trace, arrivals: Arrivals, flaws: StepFlaws) -> Iterator[None]:
+    def backward_starts(losses: list[Tensor]) -> None:
+        arrivals.attach()  # The forward may have materialised a parameter.
+        flaws.backward_starts(losses)
+
     with ExitStack() as cleanup:
         cleanup.callback(arrivals.close)
-        trace.before_backward = arrivals.attach  # The forward may have materialised a parameter.
+        cleanup.callback(flaws.close)
+        trace.before_backward = backward_starts
         runs_eagerly = hasattr(torch.compiler, "set_stance") and compiler_is_loaded()
         if runs_eagerly:
             cleanup.enter_context(torch.compiler.set_stance("force_eager"))
@@ -79,7 +98,7 @@ def _watching(model: nn.Module, trace: Trace, arrivals: Arrivals) -> Iterator[No
             yield
         finally:
             if compiled or compilations() != compiled_before:
-                trace.blind_because = "compiled code cannot be traced"
+                trace.blind_because = COMPILED
 
 
 @contextmanager
@@ -94,8 +113,8 @@ def _without_warning_on_global_hooks() -> Iterator[None]:
             warnings.filters.remove(added)  # type: ignore[attr-defined]
 
 
-def _record(name: str, parameter: Tensor, given: bool, finding: Finding, expected: bool) -> ParameterRecord:
-    frozen = not given and (not parameter.requires_grad or finding.cause == FROZEN)
+def _record(name: str, parameter: Tensor, given: bool, finding: Finding | None, expected: bool) -> ParameterRecord:
+    frozen = not given and (not parameter.requires_grad or finding == Finding(FROZEN))
     return ParameterRecord(
         name,
         elements=0 if is_lazy(parameter) else parameter.numel(),
@@ -104,7 +123,7 @@ def _record(name: str, parameter: Tensor, given: bool, finding: Finding, expecte
         this_rank=int(given),
         frozen=frozen,
         expected=expected,
-        finding=None if given else Finding(FROZEN) if frozen else finding,
+        finding=Finding(FROZEN) if frozen else finding,
     )
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gradpatch.coverage.causes import Finding
+from gradpatch.coverage.causes import MISSING, Finding
+from gradpatch.learning import flaws
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class ParameterRecord:
     by_rank: tuple[int, ...] = ()
     any_rank_by_bin: tuple[int, ...] = ()
     trainable_by_bin: tuple[int, ...] = ()
+    stopped_after: int = 0  # The synchronisation of its last gradient, if `patience` have gone by since.
+    slices: int = 0  # The experts that it stacks.
+    idle_slices: tuple[int, ...] = ()
 
     @property
     def excused(self) -> bool:
@@ -34,8 +38,33 @@ class ParameterRecord:
         return not self.any_rank and not self.excused
 
     @property
+    def flawed(self) -> bool:
+        """Whether it gets a gradient and still does not learn."""
+        return self.finding is not None and self.finding.cause in flaws.REASONS
+
+    @property
+    def fails_as_expected(self) -> bool:
+        return self.expected and not self.frozen and (not self.any_rank or self.flawed)
+
+    @property
+    def reason(self) -> str | None:
+        """Why it is not learning, or None if it learns or is not meant to."""
+        if self.frozen or self.expected:
+            return None
+        return self.finding.cause if self.finding else MISSING if self.stopped_after or not self.any_rank else None
+
+    @property
     def complete(self) -> bool:
-        return self.trainable > 0 and min((self.this_rank, *self.by_rank)) == self.trainable
+        return self.trainable > 0 and min((self.this_rank, *self.by_rank)) == self.trainable and not self.flawed
+
+
+class Excerpt(NamedTuple):
+    """The lines of source around one that a finding names."""
+
+    file: str
+    line: int
+    first: int  # The number of the first of `lines`.
+    lines: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -50,6 +79,7 @@ class ModelRecord:
     world_size: int = 1
     bin_width: int = 1
     notes: tuple[str, ...] = ()
+    excerpts: tuple[Excerpt, ...] = ()
 
     @property
     def counts_here(self) -> list[int]:

@@ -2,15 +2,14 @@
 
 import functools
 import zlib
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradpatch.grads.transfer import Transfer
 from gradpatch.grads.values import has_memory
 
 ABSENT = -1
@@ -25,27 +24,25 @@ class Checksums:
 
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
         self._values = np.full(len(tensors), ABSENT, np.int64)
-        on_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+        on_device: dict[int, Tensor] = {}
         for place, tensor in enumerate(tensors):
             if tensor is None or (bits := _bits(tensor)) is None:
                 continue
             if bits.is_cpu:
                 self._values[place] = _crc(bits.numpy().view(np.uint8))
             else:
-                on_device[bits.device][place] = weighted_sum(bits)
-        self._copies = [(list(sums), *_start_copy(torch.stack(list(sums.values())))) for sums in on_device.values()]
+                on_device[place] = weighted_sum(bits)
+        self._transfer = Transfer(on_device)
 
     @property
     def ready(self) -> bool:
         """Whether `read` would return without waiting."""
-        return all(event.query() for _, _, event in self._copies)
+        return self._transfer.ready
 
     def read(self) -> NDArray[np.int64]:
         """For each tensor a number that is not negative, or ABSENT if it is None or its bits cannot be read."""
-        while self._copies:
-            places, sums, event = self._copies.pop()
-            event.synchronize()
-            self._values[places] = sums.numpy() & np.iinfo(np.int64).max
+        for place, (checksum,) in self._transfer.read().items():
+            self._values[place] = checksum & np.iinfo(np.int64).max
         return self._values
 
 
@@ -92,9 +89,3 @@ def _weights(device: torch.device) -> Tensor:
         weights = weights * _ODD
         weights = weights ^ (weights >> shift)
     return weights | 1
-
-
-def _start_copy(sums: Tensor) -> tuple[Tensor, Any]:
-    """Start a copy to the host, and return it with the event that marks its end."""
-    on_host, accelerator = sums.to("cpu", non_blocking=True), torch.get_device_module(sums.device.type)
-    return on_host, accelerator.current_stream(sums.device).record_event()

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from gradpatch.comm.used_map import ModelMap, UsedMap
 from gradpatch.grads.local import LocalGradients, Mask
+from gradpatch.learning.flaws import Flaw
+from gradpatch.learning.watch import LearningWatch
 from gradpatch.options import Options
 from gradpatch.step.averaging import Divisor
 from gradpatch.step.optimizer_steps import OptimizerSteps
@@ -27,6 +29,7 @@ class SyncResult(NamedTuple):
     used_anywhere: Mask
     used_here: Mask
     trainable: Mask
+    flaws: Mapping[int, Flaw]  # As the run has shown them so far.
 
 
 class Engine(ABC):
@@ -39,6 +42,7 @@ class Engine(ABC):
         self.state = StepState()
         self.steps = OptimizerSteps(gradients.table.index_of)
         self.weights = BatchWeights(gradients, group.training_ranks if group else lambda: 1, self.steps.holds_any)
+        self.learning = LearningWatch(gradients.table)
         self.subscribers: list[Callable[[SyncResult], None]] = []
         self.running_sync: object = None  # The coordinator's. An interrupted one lives as long as the model does.
 
@@ -89,7 +93,8 @@ class Engine(ABC):
         """Hear of a backward that stays in this process, and has not reached the model."""
         self.weights.count_missed_pass()
 
-    def publish(self, result: SyncResult) -> None:
+    def publish(self, used_anywhere: Mask, used_here: Mask, trainable: Mask) -> None:
+        result = SyncResult(used_anywhere, used_here, trainable, self.learning.flaws)
         for subscriber in self.subscribers:
             subscriber(result)
 

@@ -4,7 +4,8 @@
 2. the gradients that may leave while backward runs;
 3. the used map;
 4. for each model that is due, the rest of its gradients;
-5. now and then, the checksums of the replicas.
+5. while it is in doubt whether some parameter learns, what the gradients held;
+6. now and then, the checksums of the replicas.
 
 The engines' `Reduction` makes those that carry gradients.
 """
@@ -24,7 +25,7 @@ from gradpatch.grads.checksums import Checksums
 from gradpatch.grads.local import Mask
 from gradpatch.step import agreement, sharing
 from gradpatch.step.averaging import scales
-from gradpatch.step.engine import Engine, SyncResult
+from gradpatch.step.engine import Engine
 from gradpatch.step.groups import GroupState, ModelSlot, Overlap
 from gradpatch.step.state import Role
 from gradpatch.step.weighing import Weighing
@@ -76,6 +77,7 @@ class GroupSync:
         finally:
             if control.failure is None:
                 self.reduction.finish()
+        self._watch_learning({} if failed else due)
         self._watch_for_drift(models, used_map)
         if facts[RankFact.STEPPING] and self.any_had_backward and not failed:
             self.group.owed_to_late_ranks = list(due)
@@ -115,6 +117,8 @@ class GroupSync:
         facts[ModelFact.STEPPING] = engine in self.stepping
         facts[ModelFact.EDITED] = fact is RankFact.STEPPING and gradients.were_edited(self.stepping.get(engine, ()))
         facts[ModelFact.UNFED] = fact is None and engine in self.wanted and gradients.got_nothing
+        facts[ModelFact.OPTIMIZED] = engine.learning.movement.steps > 0
+        facts[ModelFact.LOOK_WAITS] = engine.learning.must_wait
         engine.steps.describe(part)
         self._weighings[engine].describe(part, engine.divisor)
 
@@ -134,6 +138,15 @@ class GroupSync:
                     engine.gradients.mark_nonzero(written)
                     found = found or bool(written)
         return found
+
+    def _watch_learning(self, due: dict[Engine, ModelMap]) -> None:
+        for engine, part in due.items():
+            if not part.facts[ModelFact.GONE]:
+                with self._in_step_or_broken():
+                    optimized = bool(part.facts[ModelFact.OPTIMIZED])
+                    engine.learning.look(part.used > 0, engine.options.patience, optimized, engine.shard)
+                    if not part.facts[ModelFact.LOOK_WAITS]:
+                        engine.learning.judge(partial(self.group.control.max, Message.LEARNING))
 
     def _watch_for_drift(self, models: list[tuple[ModelSlot, ModelMap]], used_map: UsedMap) -> None:
         for slot, part in models:
@@ -163,8 +176,7 @@ class GroupSync:
                     factors = scales(engine.divisor, part.used - part.cleared, self.group.control.size, joined)
                 with self._in_step_or_broken():
                     self.reduction.average(engine, part, chosen, factors)
-            result = SyncResult(used[engine], self._used_here[engine], part.trainable > 0)
-            self.afterwards.append(partial(engine.publish, result))
+            self.afterwards.append(partial(engine.publish, used[engine], self._used_here[engine], part.trainable > 0))
 
     def _drop(self, due: dict[Engine, ModelMap], failed: int) -> None:
         for engine in due:

@@ -11,6 +11,7 @@ from gradpatch._torch.autograd import NO_TASK, current_task
 from gradpatch._torch.dynamo import never_compiled
 from gradpatch._torch.optim import found_overflow
 from gradpatch.comm.used_map import ModelFact, RankFact
+from gradpatch.learning import movement
 from gradpatch.step import coordinator, handover, join, late, outside, refusals, sharing
 from gradpatch.step.engine import Engine
 from gradpatch.step.groups import GroupState, distributed_engines, group_states
@@ -22,17 +23,18 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Models = dict[GroupState, list[Engine]]
 
 
-def update() -> None:
-    """Hook the optimizers while some model is synchronised between ranks, and only then."""
-    if distributed_engines() and not _handles:
+def update(needed: bool) -> None:
+    """Hook the optimizers while some model is patched, and only then."""
+    if needed and not _handles:
         _handles.append(register_optimizer_step_pre_hook(_before_step))
         _handles.append(register_optimizer_step_post_hook(_after_step))
-    while _handles and not distributed_engines():
+    while _handles and not needed:
         _handles.pop().remove()
 
 
 @never_compiled
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    movement.note_step(optimizer)
     groups = [group for group in group_states() if group.control.size > 1]
     if any(engine.options.compare_every for group in groups for engine in group.engines):
         outside.note_step(optimizer, distributed_engines(), sum(group.syncs for group in groups))

@@ -105,7 +105,7 @@ def test_an_intermittent_parameter_stays_quiet_and_is_seldom_traced(patched):
         return n.a(n.b(x)) if len(traced) % 3 == 0 else n.a(x)
 
     assert alarms(patched(Net(body), patience=3), 90) == {}
-    assert sum(traced) == 10
+    assert sum(traced) == 1 + 10
 
 
 def test_a_parameter_that_stops_later_gets_its_own_warning_and_a_cause_expires(patched):

@@ -13,8 +13,9 @@ from gradpatch.coverage.report import command, files
 from support.coverage_runs import counted_run
 from support.ranks import ROOT
 
-# Written by the first release. Never regenerate it: later releases must go on opening it.
+# One file of each format. Never regenerate them: later releases must go on opening them.
 SAMPLE = ROOT / "tests" / "stored" / "report-v1.json"
+SECOND_SAMPLE = SAMPLE.with_name("report-v2.json")
 
 
 def gradpatch_report(*arguments):
@@ -28,6 +29,52 @@ def test_the_first_format_still_opens():
     assert (report.syncs, report.tensor_coverage, report.missing) == (4, 2 / 3, ["teacher.weight"])
     assert "detached  .detach() at model.py:12" in str(report)
     assert report.to_dict()["parameters"]["head.weight"]["by_rank"] == [0, 2]
+
+
+def test_the_first_format_has_reasons_too():
+    assert Report.load(SAMPLE).not_learning == {"teacher.weight": "detached"}
+
+
+def test_the_second_format_still_opens():
+    report = Report.load(SECOND_SAMPLE)
+    assert (report.syncs, report.missing) == (8, ["spare.weight", "spare.bias"])
+    assert report.not_learning == {
+        "experts": "idle-slices",
+        **dict.fromkeys(["dead.weight", "dead.bias"], "zero-gradient"),
+        **dict.fromkeys(["early.weight", "early.bias", "spare.weight", "spare.bias"], "not-called"),
+    }
+    assert "experts[1,3]" in str(report) and "no gradient since synchronisation 2" in str(report)
+    assert "def forward(self, x, step):" in report.to_html()
+    assert report.to_dict() == json.loads(SECOND_SAMPLE.read_text())
+
+
+def test_strict_fails_on_what_coverage_lets_pass(capsys, tmp_path):
+    assert gradpatch_report(SECOND_SAMPLE, "--fail-under", 50) == 0
+    assert gradpatch_report(SECOND_SAMPLE, "--fail-under", 50, "--strict") == 2
+    assert "Not learning: 'experts', " in capsys.readouterr().err
+    counted_run(["w"], lambda *_: True).save(tmp_path / "sound.json")
+    assert gradpatch_report(tmp_path / "sound.json", "--strict") == 0
+    Report([]).save(tmp_path / "empty.json")
+    assert gradpatch_report(tmp_path / "empty.json", "--strict") == 2
+
+
+def test_the_page_shows_stored_source_as_text_and_opens_no_file(tmp_path):
+    (secret := tmp_path / "secret.py").write_text("password = 1\n" * 99)
+    data = json.loads(SECOND_SAMPLE.read_text())
+    data["models"][0]["excerpts"][0]["lines"][0] = "<script>"
+    data["parameters"]["spare.weight"].update(file=str(secret), user_file=str(secret))
+    (tmp_path / "r.json").write_text(json.dumps(data))
+    page = Report.load(tmp_path / "r.json").to_html()
+    assert "&lt;script&gt;" in page and "<script" not in page and "password" not in page
+
+
+def test_the_page_maps_experts_and_keeps_expected_misses_neutral():
+    names = [f"layers.{i}.experts.{j}.w" for i in range(2) for j in range(3)] + ["pooler.w"]
+    report = counted_run(names, lambda name, *_: "experts.1" not in name and "pool" not in name, expect_missing="pool*")
+    experts, _, modules = report.to_html().partition("Modules against ranks")
+    assert experts.count('class="never" title="Expert 1: 0%"') == 2
+    assert '<td class="expected"' in modules.partition("pooler.w</th>\n")[2].splitlines()[0]
+    assert 'class="never" title="Expert 3: idle"' in Report.load(SECOND_SAMPLE).to_html()
 
 
 def test_a_saved_report_comes_back_the_same(tmp_path):
@@ -75,7 +122,7 @@ def test_a_file_from_windows(tmp_path, encoding):
         (b"[1]", "not a gradpatch report"),
         (b"[" * 100_000, "not a gradpatch report"),
         (b"1" * 10_000, "not a gradpatch report"),
-        (b'{"format": "gradpatch-coverage", "version": 2}', "version 2, newer .* Upgrade gradpatch"),
+        (b'{"format": "gradpatch-coverage", "version": 3}', "version 3, newer .* Upgrade gradpatch"),
         (None, "over 64 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -31,6 +31,8 @@ def test_the_text_form():
         "",
         "Not shown: 24 tensors with a gradient every time.",
         "Expected to be missing (1 tensor): pooler.weight",
+        "No cause is given for 24 tensors: on_missing='ignore' traces no step.",
+        "For the cause, run one step inside `with gradpatch.explain(model) as found:`.",
     ]
 
 
@@ -90,8 +92,8 @@ def test_ten_thousand_tensors_stay_readable():
     report = counted_run(names, lambda name, sync, _: rate[name.rpartition(".")[0]] * 8 > sync + 0.2, syncs=8)
     lines = str(report).splitlines()
     assert len(lines) < 40 and max(map(len, lines)) < 120
-    assert lines[4].endswith(" 0%") and "more rows" in lines[-3]
-    assert len(report.to_html()) < 200_000
+    assert lines[4].endswith(" 0%") and "more rows" in lines[-5]
+    assert len(report.to_html()) < 400_000
 
 
 def test_names_stay_text():

@@ -1,5 +1,7 @@
 """Real architectures, built from small configs."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -41,3 +43,20 @@ def test_llava_idle_vision_layers_are_a_few_lines():
     }
     text_only = rows(llava, lambda: llava(input_ids=TOKENS).logits.sum())
     assert list(text_only.values()) == ["not-called", "not-called"]
+
+
+def test_a_loss_built_on_generate_is_one_row_at_the_users_line():
+    transformers = pytest.importorskip("transformers")
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **SMALL))
+    scale = torch.ones((), requires_grad=True)
+    with explain(llama) as found:
+        line = inspect.currentframe().f_lineno + 1
+        made = llama.generate(TOKENS, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+        (scale * made.logits[0].sum()).backward()
+    entries = found.to_dict()["parameters"].values()
+    assert {(entry["cause"], entry["user_file"], entry["user_line"]) for entry in entries} == {
+        ("no-grad", __file__, line)
+    }
+    table = str(found).split("\n\n")[1].splitlines()[1:]
+    assert [row.split()[0] for row in table] == ["model.*", "lm_head.weight"]
+    assert all(f"test_explain_transformers.py:{line}" in row for row in table)

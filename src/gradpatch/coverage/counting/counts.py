@@ -16,6 +16,7 @@ class Counts:
         self.bin_width = 1
         self.this_rank = np.zeros(parameters, np.int64)
         self.missed_in_a_row = np.zeros(parameters, np.int64)
+        self.last_gradient = np.zeros(parameters, np.int64)
         self._any_rank = np.zeros((MOST_BINS, parameters), np.int64)
         self._trainable = np.zeros((MOST_BINS, parameters), np.int64)
 
@@ -30,6 +31,7 @@ class Counts:
         self.missed_in_a_row += trainable
         self.missed_in_a_row[given] = 0
         self.syncs += 1
+        self.last_gradient[given] = self.syncs
 
     def any_rank(self) -> np.ndarray:
         return self._any_rank.sum(axis=0)

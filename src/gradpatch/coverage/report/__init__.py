@@ -54,6 +54,11 @@ class Report:
         """The trainable parameters that never got a gradient, leaving out expected misses."""
         return [model.full_name(p) for model in self.models for p in model.parameters if p.missing]
 
+    @property
+    def not_learning(self) -> dict[str, str]:
+        """For each parameter that is meant to learn and does not: the reason, such as "detached" or "zero-gradient"."""
+        return {model.full_name(p): p.reason for model in self.models for p in model.parameters if p.reason}
+
     @classmethod
     def combine(cls, reports: Mapping[str, "Report"]) -> "Report":
         """Join several models' reports. Each name gets its label in front, unless there is only one report."""
@@ -89,7 +94,7 @@ class Report:
         return cls(schema.decode(read_json(path), repr(os.fspath(path))))
 
     def to_html(self) -> str:
-        """One self-contained page, with heat maps of modules against ranks and against time."""
+        """One self-contained page, with the source of each cause, and heat maps of the experts, the ranks and time."""
         from gradpatch.coverage.report.page import render_page
 
         return render_page(self.models)

@@ -4,12 +4,13 @@ import argparse
 import math
 import os
 import sys
+from collections.abc import Iterator
 from fractions import Fraction
 
 from gradpatch.coverage.records import tensor_share
 from gradpatch.coverage.report import Report
 from gradpatch.coverage.report.files import write_atomically
-from gradpatch.errors import GradPatchError
+from gradpatch.errors import GradPatchError, some_of
 
 BELOW_THRESHOLD = 2
 
@@ -22,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_percentage,
         help=f"exit with status {BELOW_THRESHOLD} if under N percent of the trainable tensors got a gradient",
     )
+    parser.add_argument(
+        "--strict", action="store_true", help=f"exit with status {BELOW_THRESHOLD} if any parameter is not learning"
+    )
     parser.add_argument("--html", metavar="OUT", help="also write a page with heat maps to OUT")
 
 
@@ -32,14 +36,19 @@ def run(arguments: argparse.Namespace) -> int:
             raise GradPatchError(f"--html {arguments.html!r} would overwrite the report. Name another file.")
         write_atomically(arguments.html, report.to_html())
     _show(report)
-    if not arguments.fail_under:
-        return 0
+    failures = list(_failures(report, arguments.fail_under, arguments.strict))
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    return BELOW_THRESHOLD if failures else 0
+
+
+def _failures(report: Report, fail_under: Fraction | None, strict: bool) -> Iterator[str]:
+    nothing_counted = "" if report.syncs else "The report counts no synchronisation"
     covered = tensor_share(parameter for model in report.models for parameter in model.parameters)
-    if report.syncs and 100 * covered.part >= arguments.fail_under * covered.whole:
-        return 0
-    found = f"Tensor coverage is {covered}" if report.syncs else "The report counts no synchronisation"
-    print(f"{found}, which fails --fail-under {float(arguments.fail_under):g}.", file=sys.stderr)
-    return BELOW_THRESHOLD
+    if fail_under and (nothing_counted or 100 * covered.part < fail_under * covered.whole):
+        yield f"{nothing_counted or f'Tensor coverage is {covered}'}, which fails --fail-under {float(fail_under):g}."
+    if strict and (nothing_counted or report.not_learning):
+        yield f"{nothing_counted or f'Not learning: {some_of(list(report.not_learning))}'}, which fails --strict."
 
 
 def _show(report: Report) -> None:

@@ -90,10 +90,14 @@ def _as_level(part: str) -> _Level:
 
 
 def _spell(level: _Level) -> str:
-    if not level.numbers:
-        return level.stem
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(level.numbers), lambda pair: pair[1] - pair[0])]
+    spelled = as_ranges(level.numbers)
+    return level.stem + ("{" + spelled + "}" if "," in spelled else spelled)
+
+
+def as_ranges(numbers: Sequence[int], most: int = _MOST_RANGES) -> str:
+    """Ascending numbers, as in "1,3,8-11"."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     ranges = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
-    if len(ranges) > _MOST_RANGES:
-        ranges[_MOST_RANGES - 2 : -1] = ["..."]
-    return level.stem + (ranges[0] if len(ranges) == 1 else "{" + ",".join(ranges) + "}")
+    if len(ranges) > most:
+        ranges[most - 2 : -1] = ["..."]
+    return ",".join(ranges)

@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradpatch.coverage.causes import ADVICE, Finding, Site
-from gradpatch.coverage.records import ModelRecord, ParameterRecord, element_share, tensor_share
+from gradpatch.coverage.records import Excerpt, ModelRecord, ParameterRecord, element_share, tensor_share
 from gradpatch.errors import GradPatchError
+from gradpatch.learning import flaws
 
 FORMAT = "gradpatch-coverage"
-VERSION = 1
+VERSION = 2
 _MOST_BINS = 1024
 _LONGEST_NAME = 4096
+# What a file of format 1 is taken to say where format 2 has more.
+_NEW_IN_MODEL: dict[str, Any] = {"excerpts": []}
+_NEW_IN_PARAMETER: dict[str, Any] = {"stopped_after": 0, "slices": 0, "idle_slices": []}
 _KINDS = {int: "a whole number, 0 or more", bool: "true or false", str: "text", list: "a list", dict: "an object"}
 
 
@@ -44,11 +48,13 @@ def _encode_model(model: ModelRecord) -> dict[str, Any]:
         "world_size": model.world_size,
         "bin_width": model.bin_width,
         "notes": list(model.notes),
+        "excerpts": [{**excerpt._asdict(), "lines": list(excerpt.lines)} for excerpt in model.excerpts],
     }
 
 
 def _encode_parameter(parameter: ParameterRecord, model: int) -> dict[str, Any]:
     finding = parameter.finding
+    site = finding.site if finding else None
     return {
         "model": model,
         "elements": parameter.elements,
@@ -60,11 +66,18 @@ def _encode_parameter(parameter: ParameterRecord, model: int) -> dict[str, Any]:
         "by_rank": list(parameter.by_rank),
         "any_rank_by_bin": list(parameter.any_rank_by_bin),
         "trainable_by_bin": list(parameter.trainable_by_bin),
-        "cause": finding.cause if finding else None,
+        "stopped_after": parameter.stopped_after,
+        "slices": parameter.slices,
+        "idle_slices": list(parameter.idle_slices),
+        "not_learning": parameter.reason,
+        "cause": finding.cause if finding and not parameter.flawed else None,
+        "flaw": finding.cause if finding and parameter.flawed else None,
         "cure": ADVICE[finding.cause].cure if finding else None,
         "detail": finding.detail if finding else None,
-        "file": finding.site.file if finding and finding.site else None,
-        "line": finding.site.line if finding and finding.site else None,
+        "file": site.file if site else None,
+        "line": site.line if site else None,
+        "user_file": site.own.file if site else None,
+        "user_line": site.own.line if site else None,
     }
 
 
@@ -82,19 +95,21 @@ def decode(data: Any, source: str) -> list[ModelRecord]:
                 "Upgrade gradpatch."
             )
         _require(version > 0, "there is no format version 0")
-        return _decode_models(data)
+        return _decode_models(data, version)
     except _Damaged as problem:
         raise GradPatchError(f"{source} is damaged: {problem}. Save the report again.") from None
 
 
-def _decode_models(data: dict[str, Any]) -> list[ModelRecord]:
+def _decode_models(data: dict[str, Any], version: int) -> list[ModelRecord]:
     models = _field(data, "models", list, "the report")
     members: list[dict[str, Any]] = [{} for _ in models]
     for name, entry in _field(data, "parameters", dict, "the report").items():
         index = _field(entry, "model", int, _brief(name))
         _require(index < len(models), f"{_brief(name)} belongs to model {index}, which is not listed")
         _require(len(name) <= _LONGEST_NAME, f"the name {_brief(name)} is over {_LONGEST_NAME} characters long")
-        members[index][name] = entry
+        members[index][name] = entry | _NEW_IN_PARAMETER if version == 1 else entry
+    if version == 1:
+        models = [model | _NEW_IN_MODEL if isinstance(model, dict) else model for model in models]
     return [_decode_model(model, entries, f"model {i}") for i, (model, entries) in enumerate(zip(models, members))]
 
 
@@ -119,7 +134,15 @@ def _decode_model(model: Any, entries: dict[str, Any], owner: str) -> ModelRecor
     shapes = {(len(parameter.by_rank), len(parameter.trainable_by_bin)) for parameter in parameters}
     _require(len(shapes) <= 1, f"the parameters of {owner} differ in their number of ranks or bins")
     explained = _field(model, "explained", bool, owner)
-    return ModelRecord(tuple(parameters), syncs, label, explained, rank, world_size, bin_width, tuple(notes))
+    excerpts = tuple(_decode_excerpt(one, f"an excerpt of {owner}") for one in _field(model, "excerpts", list, owner))
+    return ModelRecord(tuple(parameters), syncs, label, explained, rank, world_size, bin_width, tuple(notes), excerpts)
+
+
+def _decode_excerpt(entry: Any, owner: str) -> Excerpt:
+    lines = _field(entry, "lines", list, owner)
+    _require(all(isinstance(line, str) for line in lines), f"the lines of {owner} must be text")
+    line, first = (_field(entry, key, int, owner) for key in ("line", "first"))
+    return Excerpt(_field(entry, "file", str, owner), line, first, tuple(lines))
 
 
 def _decode_parameter(name: str, entry: dict[str, Any]) -> ParameterRecord:
@@ -136,26 +159,35 @@ def _decode_parameter(name: str, entry: dict[str, Any]) -> ParameterRecord:
         by_rank=_counts(entry, "by_rank", owner),
         any_rank_by_bin=_counts(entry, "any_rank_by_bin", owner),
         trainable_by_bin=_counts(entry, "trainable_by_bin", owner),
+        stopped_after=_field(entry, "stopped_after", int, owner),
+        slices=_field(entry, "slices", int, owner),
+        idle_slices=_counts(entry, "idle_slices", owner),
     )
     given, possible = parameter.any_rank_by_bin, parameter.trainable_by_bin
     _require(
         parameter.this_rank <= parameter.any_rank <= parameter.trainable
         and max(parameter.by_rank, default=0) <= parameter.trainable
         and len(given) == len(possible) <= _MOST_BINS
-        and all(map(int.__le__, given, possible)),
+        and all(map(int.__le__, given, possible))
+        and max(parameter.idle_slices, default=-1) < parameter.slices,
         f"the counts of {owner} contradict each other",
     )
     return parameter
 
 
 def _decode_finding(entry: dict[str, Any], owner: str) -> Finding | None:
-    if entry.get("cause") is None:
+    key = "flaw" if entry.get("cause") is None else "cause"
+    if entry.get(key) is None:
         return None
-    cause = _field(entry, "cause", str, owner)
-    _require(cause in ADVICE, f"{owner} has the cause {_brief(cause)}, which does not exist")
+    cause = _field(entry, key, str, owner)
+    exists = cause in ADVICE and (cause in flaws.REASONS) == (key == "flaw")
+    _require(exists, f"{owner} has the {key} {_brief(cause)}, which does not exist")
     site = None
     if entry.get("file") is not None:
         site = Site(_field(entry, "file", str, owner), _field(entry, "line", int, owner))
+    if site is not None and entry.get("user_file") is not None:
+        own = Site(_field(entry, "user_file", str, owner), _field(entry, "user_line", int, owner))
+        site = site if own == site else site._replace(caller=own)
     return Finding(cause, _field(entry, "detail", str, owner) if entry.get("detail") is not None else "", site)
 
 

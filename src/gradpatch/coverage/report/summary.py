@@ -4,10 +4,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gradpatch.coverage.records import ModelRecord, ParameterRecord, Share, element_share, tensor_share
-from gradpatch.coverage.report.folding import Row, fold
+from gradpatch.coverage.report.folding import Row, as_ranges, fold
 from gradpatch.errors import printable
 
 MOST_ROWS = 30
+_MOST_SLICE_RANGES = 16
 WORDY_COLUMNS = ("Parameters", "Cause", "Where")
 
 
@@ -25,9 +26,11 @@ def headline(parameters: Sequence[ParameterRecord]) -> str:
     tensors, elements = tensor_share(parameters), element_share(parameters)
     if not tensors.whole:
         return "no parameter is expected to get a gradient"
+    flawed = sum(p.flawed and not p.expected for p in parameters)
     return (
         f"{tensors.part:,} of {counted(tensors.whole, 'tensor')} ({tensors}), "
         f"{elements.part:,} of {counted(elements.whole, 'element')} ({elements})"
+        + (f"; not learning in spite of a gradient: {counted(flawed, 'tensor')}" if flawed else "")
     )
 
 
@@ -44,7 +47,7 @@ def table(model: ModelRecord, most_rows: int = MOST_ROWS) -> Table:
     rows = _incomplete_rows(model, most_rows) if model.syncs else []
     shown, hidden = rows[:most_rows], rows[most_rows:]
     columns: dict[str, Callable[[Row], str]] = {
-        "Parameters": lambda row: printable(row.name),
+        "Parameters": lambda row: printable(name_of(row)),
         "Tensors": lambda row: f"{len(row.parameters):,}",
         "Elements": lambda row: f"{sum(p.elements for p in row.parameters):,}",
     }
@@ -56,8 +59,8 @@ def table(model: ModelRecord, most_rows: int = MOST_ROWS) -> Table:
         columns["Each rank"] = lambda row: _span(row, lambda p: p.by_rank)
     if any(row.parameters[0].finding for row in shown):
         columns["Cause"] = lambda row: finding.cause if (finding := row.parameters[0].finding) else ""
-    if any(finding.where for row in shown if (finding := row.parameters[0].finding)):
-        columns["Where"] = lambda row: printable(finding.where) if (finding := row.parameters[0].finding) else ""
+    if any(map(where_of, shown)):
+        columns["Where"] = lambda row: printable(where_of(row))
     tensors = counted(sum(len(row.parameters) for row in hidden), "tensor")
     overflow = f"... and {counted(len(hidden), 'more row')} ({tensors}); to_dict() lists every one." if hidden else ""
     return Table(list(columns), [[cell(row) for cell in columns.values()] for row in shown], shown, overflow)
@@ -69,7 +72,8 @@ def asides(model: ModelRecord) -> list[str]:
     if not model.explained and (complete := sum(p.complete for p in model.parameters)):
         sentences.append(f"Not shown: {counted(complete, 'tensor')} with a gradient every time.")
     groups: dict[str, Callable[[ParameterRecord], bool]] = {
-        "Expected to be missing": lambda p: p.excused and not p.frozen,
+        "Expected to be missing": lambda p: p.fails_as_expected and not p.flawed,
+        "Expected not to learn": lambda p: p.fails_as_expected and p.flawed,
         "Frozen": lambda p: p.frozen,
     }
     for title, belongs in groups.items():
@@ -77,6 +81,26 @@ def asides(model: ModelRecord) -> list[str]:
             tensors = counted(sum(len(row.parameters) for row in rows), "tensor")
             sentences.append(f"{title} ({tensors}): {listed(rows)}")
     return sentences + [printable(note) for note in model.notes]
+
+
+def verdict(parameter: ParameterRecord) -> Hashable:
+    """What parameters must have in common to share a row. Stacks of experts keep their own names."""
+    stack = (parameter.name.rpartition(".")[2], parameter.idle_slices) if parameter.idle_slices else None
+    return parameter.finding and parameter.finding.gist, parameter.stopped_after, stack
+
+
+def name_of(row: Row) -> str:
+    idle = row.parameters[0].idle_slices
+    return f"{row.name}[{as_ranges(idle, _MOST_SLICE_RANGES)}]" if idle else row.name
+
+
+def where_of(row: Row) -> str:
+    first = row.parameters[0]
+    phrases = [f"no gradient since synchronisation {first.stopped_after:,}"] if first.stopped_after else []
+    if first.finding is not None:
+        is_exact = all(parameter.finding == first.finding for parameter in row.parameters)
+        phrases.append((first.finding if is_exact else first.finding.gist).where)
+    return "; ".join(filter(None, phrases))
 
 
 def causes_in(rows: Iterable[Row]) -> list[str]:
@@ -98,16 +122,18 @@ def counted(number: int, noun: str) -> str:
 
 def _incomplete_rows(model: ModelRecord, most_rows: int) -> list[Row]:
     def exact(p: ParameterRecord) -> Hashable:
-        return None if p.complete or p.excused else (p.finding, p.trainable, p.any_rank, p.this_rank, p.by_rank)
+        return rough(p) and (verdict(p), p.trainable, p.any_rank, p.this_rank, p.by_rank)
 
     def rough(p: ParameterRecord) -> Hashable:
-        return None if p.complete or p.excused else (p.finding, p.any_rank == 0)
+        return None if p.complete or p.fails_as_expected else (verdict(p), p.any_rank == 0)
 
     trainable = [parameter for parameter in model.parameters if not parameter.frozen]
     rows = fold(trainable, exact)
     if len(rows) > most_rows:  # Thousands of experts, each with a count of its own.
         rows = fold(trainable, rough)
-    return sorted(rows, key=lambda row: min(Share(p.any_rank, p.trainable).fraction for p in row.parameters))
+    return sorted(
+        rows, key=lambda row: min((not p.reason, Share(p.any_rank, p.trainable).fraction) for p in row.parameters)
+    )
 
 
 def _span(row: Row, counts: Callable[[ParameterRecord], Sequence[int]]) -> str:

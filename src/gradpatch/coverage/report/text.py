@@ -71,6 +71,6 @@ def _table_lines(table: summary.Table) -> Iterator[_Line]:
 
     yield aligned(table.headings), "bold"
     for row, cells in zip(table.shown, table.cells):
-        yield aligned(cells), "red" if row.parameters[0].missing else "yellow"
+        yield aligned(cells), "red" if row.parameters[0].reason else "yellow"
     if table.overflow:
         yield table.overflow, "dim"

@@ -15,8 +15,9 @@ class Fate(IntEnum):
     """Where a value ended up."""
 
     DROPPED = 0
-    OUT_OF_SIGHT = 1  # Made a Python number, or returned to code that is not traced. It may yet be in the loss.
-    IN_LOSS = 2
+    ONE_FIGURE = 1  # Out of sight as a single number. After an operation with no derivative, that is a metric.
+    OUT_OF_SIGHT = 2  # Handed to code that is not traced. It may yet be in the loss.
+    IN_LOSS = 3
 
 
 class _Weight(IntEnum):
@@ -49,6 +50,7 @@ class _Verdict(NamedTuple):
     weight: _Weight
     tie_break: int
     finding: Finding
+    names_output: bool = False
 
 
 _UNEXPLAINED = _Verdict(_Weight.UNEXPLAINED, 0, Finding(causes.UNKNOWN))
@@ -68,12 +70,18 @@ class Flow:
         self._edges: list[tuple[Edge, ...]] = [()] * parameters
         self._sites: list[Site | None] = [None] * parameters
         self._fates: dict[int, Fate] = {}
+        self._operations: dict[int, str] = {}
+        self.outputs: dict[int, str] = {}  # The values that modules returned, each with words for that output.
         self.last_backward: int | None = None  # Values from this number on came too late to matter.
 
     def __len__(self) -> int:
         return len(self._edges)
 
-    def add(self, edges: Iterable[Edge], site: Site | None = None, fate: Fate = Fate.DROPPED) -> int:
+    def add(
+        self, edges: Iterable[Edge], site: Site | None = None, fate: Fate = Fate.DROPPED, operation: str = ""
+    ) -> int:
+        if operation:
+            self._operations[len(self)] = operation
         self._edges.append(tuple(edges))
         self._sites.append(site)
         if fate:
@@ -81,6 +89,13 @@ class Flow:
         if fate == Fate.IN_LOSS:
             self.last_backward = len(self)
         return len(self) - 1
+
+    def maker_of(self, value: int) -> tuple[str, Site | None]:
+        """The operation that made a value, if it was seen, and its line."""
+        return self._operations.get(value, ""), self._sites[value]
+
+    def lose_sight_of(self, value: int) -> None:
+        self._fates[value] = Fate.OUT_OF_SIGHT
 
     def findings(self, backward_ran: bool) -> Mapping[int, Finding]:
         """For each parameter that was read: why it would get no gradient, given that it got none."""
@@ -94,7 +109,7 @@ class Flow:
                 fates[value] = max(fates.get(value, Fate.DROPPED), Fate.OUT_OF_SIGHT)
                 verdict = _UNEXPLAINED
             fate = fates.get(value, Fate.DROPPED)
-            verdict = verdict or self._at_end(value, fate)
+            verdict = self._with_output(verdict or self._at_end(value, fate), value)
             for source, cut in self._edges[value]:
                 fates[source] = max(fate, fates.get(source, Fate.DROPPED))
                 # Going backwards, each cut replaces those behind it: the first on a path is the one that counts.
@@ -111,6 +126,14 @@ class Flow:
         edges = self._edges[value]
         return all(source < self._parameters and cut and cut.cause == causes.DETACHED for source, cut in edges)
 
+    def _with_output(self, verdict: _Verdict, value: int) -> _Verdict:
+        """Name the last output of a module on a path that misses the loss."""
+        if verdict.finding.cause != causes.NOT_IN_LOSS or verdict.names_output or value not in self.outputs:
+            return verdict
+        site = verdict.finding.site or self._sites[value]
+        detail = f"{self.outputs[value]} is dropped{'; last used' if site else ''}"
+        return verdict._replace(finding=Finding(causes.NOT_IN_LOSS, detail, site), names_output=True)
+
     def _at_end(self, value: int, fate: Fate) -> _Verdict:
         if fate != Fate.DROPPED:
             return _UNEXPLAINED if fate == Fate.IN_LOSS else _RETURNED
@@ -119,8 +142,8 @@ class Flow:
 
     def _at_cut(self, cut: Finding, source: int, value: int, fate: Fate) -> _Verdict:
         if source >= self._parameters:
-            if fate == Fate.DROPPED:  # Mending this cut would change nothing.
-                return self._at_end(value, fate)
+            if fate == Fate.DROPPED or (fate == Fate.ONE_FIGURE and cut.cause == causes.NON_DIFFERENTIABLE):
+                return self._at_end(value, Fate.DROPPED)  # Mending this cut would change nothing.
             weight = _Weight.CUT_BEFORE_LOSS if fate == Fate.IN_LOSS else _Weight.CUT_OUT_OF_SIGHT
         elif fate == Fate.DROPPED or cut.cause in (causes.NO_GRAD, causes.FROZEN):
             weight = _Weight.IDLE_READ  # A teacher's pass or a moving average explains only what has no other use.

@@ -1,8 +1,10 @@
 """What the Python stack says about a call into torch: whose line it is, and what it runs inside."""
 
+import functools
 import inspect
 import linecache
-from collections.abc import Callable, Collection
+import sysconfig
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from gradpatch._torch.tracing import in_function_forward
 from gradpatch.coverage.causes import Site
+from gradpatch.coverage.tracing.numbers import Numbers
 from gradpatch.coverage.tracing.operations import tensors_in
 
 # A cut inside these is reported at the line that called them.
@@ -40,6 +43,7 @@ class Place(NamedTuple):
     in_gradpatch: bool
     collective: str | None
     calls: list[FunctionCall]  # Innermost first.
+    numbers: list[int]  # The values that had left torch, and that its line computes with.
 
     @property
     def in_custom_function(self) -> bool:
@@ -76,10 +80,12 @@ class StackReader:
     def __init__(
         self,
         forwards: Collection[CodeType],
+        numbers: Numbers,
         on_forward: Callable[[object], None],
         on_function: Callable[[list[Tensor], Site | None], None],
     ) -> None:
         self._forwards, self._on_forward, self._on_function = forwards, on_forward, on_function
+        self._numbers = numbers
         self._functions = _functions_by_forward(torch.autograd.Function)
         self._calls: dict[FrameType, FunctionCall] = {}
         self._switches: list[_Switch] = []
@@ -103,8 +109,9 @@ class StackReader:
         user, collective = _first_outside_libraries(start)
         in_gradpatch = user is not None and _module_name(user).startswith("gradpatch.")
         calls, in_function = {}, in_function_forward()
-        frame = start
+        frame, stack = start, {}
         while frame is not None:
+            stack[id(frame), frame.f_code] = frame
             if in_function and frame.f_code in self._functions:
                 calls[frame] = self._calls.get(frame) or self._new_call(frame)
             elif frame.f_code in self._forwards and frame.f_back and not _is_module_call(frame.f_back):
@@ -112,7 +119,11 @@ class StackReader:
             frame = frame.f_back
         self._calls = calls
         running = list(calls.values()) or ([_UNLISTED_FUNCTION] if in_function else [])
-        return Place(_site(user), in_gradpatch, collective, running)
+        return Place(_site(user), in_gradpatch, collective, running, self._numbers.used_in(stack))
+
+    def follow_number(self, value: int) -> bool:
+        """Follow the value that the running call hands to Python. Return False if that cannot be done."""
+        return self._numbers.follow(value, _outside_libraries(_caller()))
 
     def switch_grad_mode(self, enabled: bool, place: Place) -> None:
         """Follow `no_grad` and its relatives. Inside a Function, entering and leaving both ask for False."""
@@ -147,12 +158,23 @@ def called_by_backward() -> bool:
     return False
 
 
-def only_inspects(name: str, site: Site | None) -> bool:
-    """Whether a conversion to Python serves an assert, a print, or torch's check of a distribution's arguments."""
+def only_inspects(name: str) -> bool:
+    """Whether a conversion to Python serves torch's check of a distribution's arguments."""
     caller = _caller()
-    if name == "__bool__" and caller is not None and _module_name(caller).startswith("torch.distributions"):
-        return True
-    return site is not None and linecache.getline(*site).lstrip().startswith(("assert ", "print("))
+    return name == "__bool__" and caller is not None and _module_name(caller).startswith("torch.distributions")
+
+
+def called_by_grad_scaler() -> bool:
+    return (caller := _caller()) is not None and _module_name(caller) == torch.amp.GradScaler.__module__
+
+
+def site_of_forward(module: object) -> Site | None:
+    """The line at which the running module's `forward` is defined."""
+    if (code := getattr(inspect.unwrap(getattr(type(module), "forward", len)), "__code__", None)) is None:
+        return None
+    below = enumerate(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :][:20], code.co_firstlineno)
+    line = next((number for number, text in below if text.lstrip().startswith("def ")), code.co_firstlineno)
+    return _with_caller(code.co_filename, line, _caller())
 
 
 def _functions_by_forward(base: type) -> dict[CodeType, type]:
@@ -201,5 +223,25 @@ def _module_name(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
 
 
+def _outside_libraries(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        if _module_name(frame).partition(".")[0] not in _LIBRARIES | {"gradpatch"}:
+            yield frame
+        frame = frame.f_back
+
+
 def _site(frame: FrameType | None) -> Site | None:
-    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno or 0)
+    return None if frame is None else _with_caller(frame.f_code.co_filename, frame.f_lineno or 0, frame)
+
+
+def _with_caller(file: str, line: int, frame: FrameType | None) -> Site:
+    own = (f for f in _outside_libraries(frame) if not _is_installed(f.f_code.co_filename))
+    caller = next(own, None) if _is_installed(file) else None
+    return Site(file, line, caller and Site(caller.f_code.co_filename, caller.f_lineno or 0))
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    return (
+        "site-packages" in file or "dist-packages" in file or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+    )

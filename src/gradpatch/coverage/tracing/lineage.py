@@ -47,6 +47,18 @@ class Lineage:
         memory = self._memory(tensor)
         return memory is not None and memory.origin is not None and memory.origin < len(self._parameters)
 
+    def known_value(self, tensor: Tensor) -> int | None:
+        """Like `value_of`, for a tensor that a traced call has made. It makes no call into torch."""
+        value: int | None = self._values.get(tensor)
+        return value
+
+    def value_at(self, node: Any) -> int | None:
+        """The value that an autograd node stands for: a parameter, or what a traced call made."""
+        if type(node).__name__ == "AccumulateGrad":
+            return self._parameter_numbers.get(id(node.variable), self._values.get(node.variable))
+        value: int | None = node.metadata.get(self._mark)
+        return value
+
     def value_of(self, tensor: Tensor, site: Site | None) -> int | None:
         """The number of this tensor's value in the flow, or `None` if no parameter is known to have gone into it."""
         if self.is_parameter(tensor):
@@ -89,11 +101,8 @@ class Lineage:
         while waiting:
             node = waiting.pop()
             function = function_behind(node)
-            if type(node).__name__ == "AccumulateGrad":
-                value = self._parameter_numbers.get(id(node.variable), self._values.get(node.variable))
-                yield from () if value is None else (value,)
-            elif self._mark in node.metadata:
-                yield node.metadata[self._mark]
+            if (value := self.value_at(node)) is not None:
+                yield value
             elif function is None or not function.__module__.startswith("gradpatch."):  # safety_loss reads nothing.
                 self.met_compiled_code |= type(node).__name__.startswith("CompiledFunction")
                 earlier = [source for source, _ in node.next_functions if source is not None and source not in seen]

@@ -44,13 +44,16 @@ class Recorder:
         return Call(name, place, inputs, operations.values_written(name, args, kwargs))
 
     def end(self, call: Call, result: Any) -> None:
-        if not call.inputs:
+        if not (call.inputs or call.place.numbers):
             return
         if call.place.collective:  # Torch's collectives carry values and no gradients.
-            self._escape(call, call.inputs, f"torch.distributed.{call.place.collective}()")
+            fate = max((unseen_fate(source.tensor) for source in call.inputs), default=Fate.DROPPED)
+            self._escape(call, call.inputs, f"torch.distributed.{call.place.collective}()", fate)
         elif call.name in operations.ESCAPES:
-            if not only_inspects(call.name, call.place.site):
-                self._escape(call, call.inputs, operations.ESCAPES[call.name])
+            if not only_inspects(call.name):
+                number = self._escape(call, call.inputs, operations.ESCAPES[call.name], Fate.DROPPED)
+                if number is not None and not self._stack.follow_number(number):
+                    self._flow.lose_sight_of(number)
         elif call.written:
             for target in call.written:
                 self._write(call, target)
@@ -82,30 +85,31 @@ class Recorder:
                 # broadcast_tensors and the like return constants beside differentiable results, without a cut.
                 is_constant = differentiable and output.is_floating_point() and not output.requires_grad
                 inputs = [source for source in call.inputs if not (is_constant and source.required_grad)]
-                values[kind] = self._flow.add(self._edges(call, inputs, output), call.place.site)
+                values[kind] = self._flow.add(self._edges(call, inputs, output), call.place.site, operation=call.name)
             self._lineage.bind(output, values[kind])
 
     def _write(self, call: Call, target: Tensor) -> None:
         others = [source for source in call.inputs if source.tensor is not target]
         if self._lineage.is_parameter(target) or self._lineage.shares_parameter_memory(target):
-            self._escape(call, others, "written into a parameter")
+            self._escape(call, others, "written into a parameter", Fate.OUT_OF_SIGHT)
             return
         # Under no_grad, a tensor that is changed in place keeps the history that it had.
         keeps_history = target.requires_grad and call.name not in operations.ALWAYS_DETACH
         edges = self._edges(call, others if keeps_history else call.inputs, target)
         edges += [(source.value, None) for source in call.inputs if keeps_history and source.tensor is target]
-        self._lineage.bind(target, self._flow.add(edges, call.place.site), written=True)
+        self._lineage.bind(target, self._flow.add(edges, call.place.site, operation=call.name), written=True)
 
-    def _escape(self, call: Call, inputs: Sequence[_Input], how: str) -> None:
-        if inputs and not call.place.in_custom_function:
-            cut = self._no_grad(call.place) or Finding(causes.DETACHED, how, call.place.site)
-            edges = [(source.value, self._frozen(source) or cut) for source in inputs]
-            self._flow.add(edges, call.place.site, Fate.OUT_OF_SIGHT)
+    def _escape(self, call: Call, inputs: Sequence[_Input], how: str, fate: Fate) -> int | None:
+        if not inputs or call.place.in_custom_function:
+            return None
+        cut = self._no_grad(call.place) or Finding(causes.DETACHED, how, call.place.site)
+        return self._flow.add([(source.value, self._frozen(source) or cut) for source in inputs], call.place.site, fate)
 
     def _edges(self, call: Call, inputs: Sequence[_Input], output: Tensor) -> list[Edge]:
         no_grad = self._no_grad(call.place)
         cut = self._cut_inside_function if call.place.calls else self._cut
-        return [(source.value, self._frozen(source) or no_grad or cut(call, source, output)) for source in inputs]
+        edges = [(source.value, self._frozen(source) or no_grad or cut(call, source, output)) for source in inputs]
+        return [*edges, *((number, None) for number in call.place.numbers)]
 
     def _cut(self, call: Call, source: _Input, output: Tensor) -> Finding | None:
         if not source.required_grad:
@@ -150,7 +154,7 @@ class Recorder:
         block = self._stack.no_grad_site
         if block is None or block == place.site:
             return Finding(causes.NO_GRAD, "used under no_grad", place.site)
-        return Finding(causes.NO_GRAD, f"no_grad at {block}, used", place.site)
+        return Finding(causes.NO_GRAD, f"no_grad at {block.own.label}{causes.USED_IN_BLOCK}", place.site)
 
     def _took_cached_cast(self, call: Call, source: _Input, output: Tensor) -> bool:
         weight, device = source.tensor, output.device.type
@@ -169,6 +173,10 @@ class Recorder:
     def _already_cut(self, source: _Input) -> Finding:
         """The finding for an input that does not require grad. It counts only if no cut was seen before it."""
         return self._frozen(source) or Finding(causes.UNKNOWN)
+
+
+def unseen_fate(tensor: Tensor) -> Fate:
+    return Fate.ONE_FIGURE if tensor.numel() == 1 else Fate.OUT_OF_SIGHT
 
 
 def _non_differentiable(call: Call, output: Tensor) -> Finding:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from gradpatch._torch.autograd import NO_TASK, current_task
-from gradpatch._torch.dynamo import COMPILED_ATTRIBUTE, before_compiling, compilations, is_compiled
+from gradpatch._torch.dynamo import COMPILED_ATTRIBUTE, before_compiling, compilations, compiled_wrappers, is_compiled
 from gradpatch._torch.tracing import running_module_calls
 from gradpatch.coverage import causes
 from gradpatch.coverage.causes import Finding
@@ -36,7 +36,7 @@ class StepTracer:
         self.saw_compiled_code = False
         self._module, self._names = weakref.ref(module), names
         self._compilations = compilations()
-        self._wasted_traces = 0
+        self._wasted_traces, self._searched = 0, False
         self._step: _Step | None = None
         self._closers: list[weakref.finalize] = []
 
@@ -55,6 +55,13 @@ class StepTracer:
         else:
             self._step = _Step(module, self._names)
             self._closers = [weakref.finalize(owner, self._step.close) for owner in (self, module)]
+
+    def look_for_compiled_code(self) -> None:
+        """Bring `saw_compiled_code` up to date. A wrapper may run code that was compiled before the patch."""
+        if not self.saw_compiled_code and (module := self._module()) is not None:
+            wrapped = () if self._searched else (part for wrapper in compiled_wrappers() for part in wrapper.modules())
+            is_inside = any(part is module for part in wrapped) or any(map(is_compiled, module.modules()))
+            self.saw_compiled_code, self._searched = is_inside or compilations() != self._compilations, True
 
     def stop(self) -> None:
         self._step = None

@@ -17,12 +17,14 @@ from gradpatch.coverage import causes
 from gradpatch.coverage.causes import Finding, Site
 from gradpatch.coverage.tracing import operations
 from gradpatch.coverage.tracing.flow import Fate, Flow
-from gradpatch.coverage.tracing.frames import COLLECTIVES, StackReader, called_by_backward
+from gradpatch.coverage.tracing.frames import COLLECTIVES, StackReader, called_by_backward, called_by_grad_scaler
 from gradpatch.coverage.tracing.lineage import Lineage
-from gradpatch.coverage.tracing.recorder import WHOLE_MODULE, Call, Recorder
+from gradpatch.coverage.tracing.module_calls import SCRIPTED, ModuleCalls, class_name, named_outputs
+from gradpatch.coverage.tracing.numbers import Numbers
+from gradpatch.coverage.tracing.recorder import WHOLE_MODULE, Call, Recorder, unseen_fate
 from gradpatch.nesting import leaves_in
 
-_SCRIPTED = getattr(torch.jit, "ScriptModule", ())
+COMPILED = "compiled code cannot be traced"
 # In eval mode these leave their fused kernels when any mode is active, which would change their results.
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
@@ -38,24 +40,24 @@ class Trace(TorchFunctionMode):
     def __init__(self, model: nn.Module, parameters: Sequence[Tensor]) -> None:
         super().__init__()
         self.flow = Flow(len(parameters))
-        self.before_backward: Callable[[], object] | None = None
+        self.before_backward: Callable[[list[Tensor]], object] | None = None  # It gets the losses.
         self.blind_because: str | None = None
-        self._modules = {id(module) for module in model.modules()}
+        self.saw_grad_scaler = False
         wholes = as_computed(model)
         self.parameters = parameters = [wholes.get(id(parameter), parameter) for parameter in parameters]
-        self._owners = _owners(model, parameters, wholes)
-        self._first_run: dict[int, int] = {}  # For each module that ran, the length of the flow by then.
-        self._hidden = {id(m): "it is inside TorchScript" for m in model.modules() if isinstance(m, _SCRIPTED)}
-        self._lineage = Lineage(self.flow, parameters)
+        self._modules = ModuleCalls(model, parameters, wholes)
+        self.lineage = Lineage(self.flow, parameters)
         forwards = (getattr(vars(kind).get("forward"), "__code__", None) for kind in _classes(model))
-        self._stack = StackReader({code for code in forwards if code and code.co_argcount}, self._ran, self._consumed)
-        self._recorder = Recorder(self.flow, self._lineage, self._stack)
+        self._stack = StackReader(
+            {code for code in forwards if code and code.co_argcount}, Numbers(self.flow), self._ran, self._consumed
+        )
+        self._recorder = Recorder(self.flow, self.lineage, self._stack)
         self._thread: int | None = None
         self._whole: tuple[nn.Module, Call] | None = None
 
     @property
     def saw_forward(self) -> bool:
-        return bool(self._first_run) or self._lineage.saw_a_parameter
+        return self._modules.any_ran or self.lineage.saw_a_parameter
 
     def resume(self) -> None:
         self._thread = threading.get_ident()
@@ -72,7 +74,7 @@ class Trace(TorchFunctionMode):
             return
         self._ran(module)
         if threading.get_ident() != self._thread:
-            self._hidden[id(module)] = "its module ran on another thread"
+            self._modules.hide(module, "its module ran on another thread")
         elif is_innermost_mode(self) and _must_run_whole(module):
             leave_mode(self)
             with self._never_failing():
@@ -87,6 +89,11 @@ class Trace(TorchFunctionMode):
             with self._never_failing():
                 self._recorder.end(call, output)
             self.__enter__()
+        if module in self._modules and current_task() == NO_TASK:
+            with self._never_failing():
+                for path, tensor in named_outputs(output):
+                    if (value := self.lineage.known_value(tensor)) is not None:
+                        self.flow.outputs[value] = f"{class_name(module)}'s output{path}"
 
     def returned(self, output: Any) -> list[tuple[Tensor, int]]:
         """Note a result that leaves the trace, and return its tensors, each with its value in the flow.
@@ -95,17 +102,18 @@ class Trace(TorchFunctionMode):
         """
         with self._never_failing():
             tensors = [leaf for leaf in leaves_in(output) if isinstance(leaf, Tensor)]
-            return [(tensor, self._recorder.hand_over([tensor], Fate.OUT_OF_SIGHT)) for tensor in tensors]
+            return [(tensor, self._recorder.hand_over([tensor], unseen_fate(tensor))) for tensor in tensors]
         return []
 
     def findings(self, backward_ran: bool) -> list[Finding]:
         """For each parameter, why it got no gradient, if it got none."""
-        if self._lineage.met_compiled_code:
-            self.blind_because = "compiled code cannot be traced"
+        if self.lineage.met_compiled_code:
+            self.blind_because = COMPILED
         if self.blind_because:
-            return [Finding(causes.UNKNOWN, self.blind_because)] * len(self._owners)
+            return [Finding(causes.UNKNOWN, self.blind_because)] * len(self.parameters)
         of_read = self.flow.findings(backward_ran)
-        return [self._finding(owners, of_read.get(index)) for index, owners in enumerate(self._owners)]
+        horizon = self.flow.last_backward or len(self.flow) + 1
+        return [self._modules.finding(index, of_read.get(index), horizon) for index in range(len(self.parameters))]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -125,11 +133,12 @@ class Trace(TorchFunctionMode):
 
     def _backward_starts(self, losses: list[Tensor]) -> None:
         if self.before_backward is not None:
-            self.before_backward()
+            self.before_backward(losses)
         self._recorder.hand_over(losses, Fate.IN_LOSS)
 
     def _begin(self, function: Any, name: str, args: Any, kwargs: Mapping[str, Any]) -> Call | None:
         place = self._stack.place()
+        self.saw_grad_scaler = self.saw_grad_scaler or called_by_grad_scaler()
         if name == GRAD_MODE_SWITCH:
             self._stack.switch_grad_mode(args[0], place)
             return None
@@ -137,16 +146,9 @@ class Trace(TorchFunctionMode):
             place = place._replace(collective=name)
         return None if place.in_gradpatch else self._recorder.begin(name, place, args, kwargs)
 
-    def _finding(self, owners: Sequence[int], of_read: Finding | None) -> Finding:
-        if hidden := next((self._hidden[owner] for owner in owners if owner in self._hidden), None):
-            return Finding(causes.UNKNOWN, hidden)
-        horizon = self.flow.last_backward or len(self.flow) + 1
-        ran = any(self._first_run.get(owner, horizon) < horizon for owner in owners)
-        return of_read or Finding(causes.NOT_READ if ran else causes.NOT_CALLED)
-
     def _ran(self, module: object) -> None:
-        if id(module) in self._modules:
-            self._first_run.setdefault(id(module), len(self.flow))
+        with self._never_failing():
+            self._modules.ran(module, len(self.flow))
 
     def _consumed(self, tensors: list[Tensor], site: Site | None) -> None:
         self._recorder.hand_over(tensors, Fate.DROPPED, site)
@@ -164,7 +166,7 @@ class Trace(TorchFunctionMode):
 
 
 def _must_run_whole(module: nn.Module) -> bool:
-    if isinstance(module, _SCRIPTED):
+    if isinstance(module, SCRIPTED):
         return True
     if module.training or not isinstance(module, _FAST_PATHS):
         return False
@@ -173,20 +175,3 @@ def _must_run_whole(module: nn.Module) -> bool:
 
 def _classes(model: nn.Module) -> set[type]:
     return {base for kind in {type(module) for module in model.modules()} for base in kind.__mro__}
-
-
-def _owners(model: nn.Module, parameters: Sequence[Tensor], wholes: Mapping[int, Tensor]) -> list[list[int]]:
-    """The ids of each parameter's modules. A container never runs, so it stands for the module that holds it."""
-    containers = (nn.ParameterList, nn.ParameterDict, nn.ModuleList, nn.ModuleDict)
-    owners: dict[int, list[int]] = {id(parameter): [] for parameter in parameters}
-
-    def claim(owner: nn.Module, holder: nn.Module) -> None:
-        for parameter in holder.parameters(recurse=False):
-            owners.get(id(wholes.get(id(parameter), parameter)), []).append(id(owner))
-        for child in holder.children():
-            if isinstance(child, containers):
-                claim(owner, child)
-
-    for module in model.modules():
-        claim(module, module)
-    return [owners[id(parameter)] for parameter in parameters]

@@ -1,0 +1,1 @@
+"""Finds the parameters that get a gradient and still do not learn."""

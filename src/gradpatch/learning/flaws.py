@@ -1,0 +1,16 @@
+"""The ways in which a parameter that gets a gradient can fail to learn."""
+
+from typing import NamedTuple
+
+NO_OPTIMIZER = "no-optimizer"
+NON_FINITE = "non-finite"
+ZERO_GRADIENT = "zero-gradient"
+IDLE_SLICES = "idle-slices"
+REASONS = (NO_OPTIMIZER, NON_FINITE, ZERO_GRADIENT, IDLE_SLICES)  # Of several, the first is given.
+
+
+class Flaw(NamedTuple):
+    """Why one parameter does not learn."""
+
+    reason: str
+    idle_slices: tuple[int, ...] = ()

@@ -1,0 +1,154 @@
+"""Looks at a model's synchronised gradients until each parameter has shown that it learns."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradpatch._torch.fsdp import shard_of
+from gradpatch.grads.content import Content, content_of, expert_counts, may_gate, peaks
+from gradpatch.grads.local import Mask
+from gradpatch.grads.table import ParameterTable
+from gradpatch.grads.transfer import Transfer
+from gradpatch.learning import flaws
+from gradpatch.learning.flaws import Flaw
+from gradpatch.learning.movement import Motion, Movement, Sample
+from gradpatch.learning.overflow import LossScales
+
+_CLOSE_LOOKS = 64  # A parameter is looked at for this many of its gradients, or for `patience` if that is more.
+_LOOK_EVERY = 101  # And after that, only this often. A prime falls in with no loop's rhythm.
+# LoRA's zero start blocks gradients for one step, a warm-up from a rate of 0 for one more, and adaLN-Zero for two.
+_STEPS_OF_ZERO_START = 5
+_GRADIENT, _WEIGHT, _SCALE = range(3)
+
+Codes = NDArray[np.int64]
+
+
+class _Look(NamedTuple):
+    """What was measured in one synchronisation, on its way to the host."""
+
+    measured: list[int]  # The parameters whose gradients it covers.
+    peaks: Transfer[tuple[int, int]]
+    sample: Sample
+
+
+class LearningWatch:
+    """Keeps `flaws` up to date. All that it decides follows from what the ranks share, so they all decide alike."""
+
+    def __init__(self, table: ParameterTable) -> None:
+        self.flaws: dict[int, Flaw] = {}  # A change makes a new dict.
+        self.movement = Movement(table.parameters)
+        self._table, count = table, len(table.parameters)
+        module = table.module()
+        self._experts = [0] * count if module is None else expert_counts(module, table.named)
+        # A part is one expert of a stack, or else a whole parameter.
+        self._starts = np.cumsum([0, *(max(experts, 1) for experts in self._experts)])
+        self._part_was_usable = np.zeros(self._starts[-1], bool)
+        self._in_doubt = np.ones(count, bool)
+        self._motion = np.full(count, Motion.UNKNOWN, np.int64)
+        self._tally = np.zeros((len(Content), count), np.int64)
+        self._looks = np.zeros(count, np.int64)
+        self._weighed, self._began_as_zeros = np.zeros(count, bool), np.zeros(count, bool)
+        self._syncs = self._steps_seen = self._steps_taken = 0
+        self._scales = LossScales()
+        self._running: deque[_Look] = deque()
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether judging a look in this synchronisation would wait for a GPU."""
+        if not self._running:
+            return not self._table.parameters[0].is_cpu if self._table.parameters else False
+        return not (self._running[0].peaks.ready and self._running[0].sample.checksums.ready)
+
+    def look(self, used: Mask, patience: int, optimized: bool, shard: tuple[int, int]) -> None:
+        """Start to measure what is in doubt. `optimized` says whether an optimizer has stepped on any rank."""
+        self._syncs += 1
+        untrained = (self._motion != Motion.TRAINED) & optimized
+        if not (due := used & (self._in_doubt | untrained)).any():
+            return
+        if self._syncs % _LOOK_EVERY:
+            due &= self._looks < max(_CLOSE_LOOKS, patience)
+        if due.any():
+            self._looks += due
+            measured = np.flatnonzero(due & self._in_doubt).tolist()
+            sample = self.movement.sample(np.flatnonzero(due & untrained).tolist())
+            self._running.append(_Look(measured, Transfer(self._measure(measured, shard)), sample))
+
+    def judge(self, take_maximum: Callable[[Codes], None]) -> None:
+        """Take in the oldest look, if there is one. `take_maximum` combines the ranks' findings in place."""
+        if not self._running:
+            return
+        look, count = self._running.popleft(), len(self._in_doubt)
+        message = np.zeros(self._starts[-1] + 2 * count + 2, np.int64)
+        parts, weights, motion, flags = np.split(message, np.cumsum([self._starts[-1], count, count]))
+        found = look.peaks.read()
+        for (kind, index), values in found.items():
+            if kind == _GRADIENT:
+                parts[self._starts[index] : self._starts[index + 1]] = content_of(values)
+            elif kind == _WEIGHT:
+                weights[index] = 1 + content_of(values).max()
+        motion[:] = self.movement.judge(look.sample)
+        scales = [float(values[0]) for (kind, _), values in found.items() if kind == _SCALE]
+        flags[0] = (parts == Content.NON_FINITE).any() and self._scales.explain_overflow(scales, look.sample.steps)
+        flags[1] = self._has_stepped(look.sample.steps)
+        take_maximum(message)
+        sampled = [*look.sample.held, *look.sample.others]
+        self._motion[sampled] = np.where(self._motion[sampled] == Motion.TRAINED, Motion.TRAINED, motion[sampled])
+        self._began_as_zeros |= weights == 1 + Content.ZERO
+        self._steps_taken += bool(flags[1] and not flags[0])
+        self._count(look.measured, parts, overflowed=bool(flags[0]))
+        if (found_flaws := self._flaws()) != self.flaws:
+            self.flaws = found_flaws
+
+    @torch.no_grad()
+    def _measure(self, indices: list[int], shard: tuple[int, int]) -> dict[tuple[int, int], Tensor]:
+        found = {(_SCALE, number): scale for number, scale in enumerate(self._scales.current())}
+        for index in indices:
+            name, parameter = self._table.named[index]
+            found[_GRADIENT, index] = _peaks_of_parts(parameter.grad, self._experts[index], shard)
+            if not self._weighed[index] and may_gate(name) and (peak := peaks(shard_of(parameter))) is not None:
+                found[_WEIGHT, index] = peak
+        self._weighed[indices] = True
+        return found
+
+    def _has_stepped(self, steps: int) -> bool:
+        """Whether the weights have had a chance to move since the last look."""
+        earlier, self._steps_seen = self._steps_seen, steps
+        matters = self._began_as_zeros.any() and self._tally[Content.ZERO].any()  # Asking for optimizers is slow.
+        return steps > earlier or (bool(matters) and not self.movement.expects_steps())
+
+    def _count(self, measured: list[int], parts: Codes, overflowed: bool) -> None:
+        if not measured:
+            return
+        self._part_was_usable |= parts == Content.USABLE
+        wholes = np.maximum.reduceat(parts, self._starts[:-1])[measured]
+        self._tally[wholes, measured] += wholes == Content.USABLE if overflowed else 1
+        all_were_usable = np.logical_and.reduceat(self._part_was_usable, self._starts[:-1])
+        self._in_doubt = ~(all_were_usable & (self._tally[Content.USABLE] > 0))
+
+    def _flaws(self) -> dict[int, Flaw]:
+        zeros_count = not self._began_as_zeros.any() or self._steps_taken >= _STEPS_OF_ZERO_START
+        found: dict[int, Flaw] = {}
+        for index in np.flatnonzero(self._in_doubt & self._tally.any(axis=0)).tolist():
+            zero, usable, non_finite = self._tally[:, index]
+            if not usable and non_finite >= zero:
+                found[index] = Flaw(flaws.NON_FINITE)
+            elif zeros_count:
+                idle = np.flatnonzero(~self._part_was_usable[self._starts[index] : self._starts[index + 1]])
+                found[index] = Flaw(flaws.IDLE_SLICES, tuple(idle.tolist())) if usable else Flaw(flaws.ZERO_GRADIENT)
+        return found | dict.fromkeys(np.flatnonzero(self._motion == Motion.STILL).tolist(), Flaw(flaws.NO_OPTIMIZER))
+
+
+def _peaks_of_parts(gradient: Any, experts: int, shard: tuple[int, int]) -> Tensor:
+    """One peak, or one for each expert, with zeros for those on other ranks. What cannot be read passes as usable."""
+    found = None if gradient is None else peaks(shard_of(gradient), by_slice=experts > 0)
+    if found is None or (experts and (gradient.is_sparse or len(gradient) != experts)):
+        return torch.ones(1, device="cpu")
+    if not experts or len(found) == experts:
+        return found
+    before = min(shard[0] * -(-experts // shard[1]), experts)
+    return torch.nn.functional.pad(found, (before, experts - before - len(found)))
