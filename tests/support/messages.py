@@ -1,4 +1,4 @@
-"""Find the text of every error and warning in the source, with `...` for the parts that vary."""
+"""Find the text of every error and warning in the source, with `…` for the parts that vary."""
 
 import ast
 import re
@@ -9,6 +9,7 @@ from support.ranks import ROOT
 _SPEAKS = re.compile(r"\w+(Error|Warning)|warn|warning|error|fail|_say")
 # Elsewhere, any long sentence is taken for one, unless it is a cure or belongs to a report.
 _CURE = re.compile(r"(Call|Capture|Configure|If|Leave|Make|Pass|Patch|Remove|Run|Set|Shard|Switch|To|Use) ")
+_ENDS_A_SENTENCE = re.compile(r"(\.( …)*|:)$")
 REPORTS = ("coverage/causes.py", "coverage/report/page.py", "coverage/report/summary.py", "check/results.py")
 _FEWEST_WORDS = 8
 
@@ -29,7 +30,8 @@ def messages_in(node, is_report=False):
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return  # A docstring.
     if text := _text(node):
-        if not is_report and text.endswith((".", ":")) and len(text.split()) >= _FEWEST_WORDS and not _CURE.match(text):
+        is_sentence = len(text.split()) >= _FEWEST_WORDS and _ENDS_A_SENTENCE.search(text)
+        if is_sentence and not is_report and not _CURE.match(text):
             yield node.lineno, text
         return
     if isinstance(node, ast.Call) and node.args and (text := _text(node.args[0])):
@@ -37,7 +39,7 @@ def messages_in(node, is_report=False):
         if name == "refusal":
             yield node.lineno, f"gradpatch cannot serve {text}"
             return
-        if _SPEAKS.fullmatch(name) and sum(map(str.isalpha, text)) >= 10:  # A shorter one only joins others.
+        if _SPEAKS.fullmatch(name) and sum(map(str.isalpha, text)) >= 8:  # A shorter one only joins others.
             yield node.lineno, text
             children.remove(node.args[0])
     for child in children:
@@ -46,9 +48,9 @@ def messages_in(node, is_report=False):
 
 def _text(node):
     if isinstance(node, ast.JoinedStr):
-        text = "".join(part.value if isinstance(part, ast.Constant) else "..." for part in node.values)
+        text = "".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values)
     elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-        text = re.sub(r"%[gsdr]|\{\w+\|\w+\}", "...", node.value)
+        text = re.sub(r"%[gsdr]|\{\w+\|\w+\}", "…", node.value)
     else:
         return None
     return " ".join(text.split())

@@ -2,6 +2,7 @@
 
 import datetime
 import pickle
+import re
 from multiprocessing.connection import wait
 
 import torch
@@ -65,7 +66,8 @@ def _train(training, cure, expected, rank):
                 parameter.grad = total  # So that the next step starts from the reference's weights.
             optimizer.step()
     except RuntimeError as error:
-        return {HANGS if "Timed out" in str(error) else CRASHES}
+        # The first rank to time out closes its sockets, which another may report before its own timeout.
+        return {HANGS if re.search("Timed out|by peer|pair closure", str(error)) else CRASHES}
     return seen
 
 
