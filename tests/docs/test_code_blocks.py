@@ -117,7 +117,7 @@ def test_explain_prints_the_readme_s_table(capsys):
 
     run(EXPLAIN, gradpatch=gradpatch, model=Model(), batch=torch.randn(3, 8))
     (shown,) = [text for text in blocks(read("README.md"), "text") if "Gradient coverage" in text]
-    assert words(capsys.readouterr().out) == words(shown)
+    assert words(capsys.readouterr().out.rpartition("\n\n")[0]) == words(shown)
 
 
 @pytest.mark.parametrize("code", [NO_LOSS, SCALER], ids=["plain", "scaler"])

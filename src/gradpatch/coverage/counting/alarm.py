@@ -21,8 +21,8 @@ def alarm_message(
     missing, flawed = ([row for row in rows if row.parameters[0].flawed is kind] for kind in (False, True))
     long_enough = summary.counted(patience, "synchronisation")
     lines = [
-        *_section(missing, f"got no gradient on any rank for {long_enough} in a row"),
-        *_section(flawed, f"got gradients in {long_enough} and did not learn"),
+        *_section(missing, f"{_count(missing)} got no gradient on any rank for {long_enough} in a row:"),
+        *_section(flawed, f"{_count(flawed)} got gradients in {long_enough} and did not learn:"),
     ]
     shown = missing[:_MOST_ROWS] + flawed[:_MOST_ROWS]
     lines += [f"{cause}: {' '.join(ADVICE[cause])}" for cause in summary.causes_in(shown)]
@@ -34,9 +34,13 @@ def alarm_message(
     return "\n".join(lines)
 
 
-def _section(rows: Sequence[Row], what_happened: str) -> Iterator[str]:
+def _count(rows: Sequence[Row]) -> str:
+    return summary.counted(sum(len(row.parameters) for row in rows), "trainable parameter")
+
+
+def _section(rows: Sequence[Row], heading: str) -> Iterator[str]:
     if rows:
-        yield f"{summary.counted(sum(len(row.parameters) for row in rows), 'trainable parameter')} {what_happened}:"
+        yield heading
     for row in rows[:_MOST_ROWS]:
         line = summary.name_of(row)
         if 1 < len(row.parameters) <= 2:
