@@ -1,6 +1,8 @@
 """Finds the live objects of a class, for those that torch announces through no hook."""
 
 import gc
+import sys
+import traceback
 from typing import Any
 
 
@@ -9,4 +11,15 @@ def instances_of(base: type) -> list[Any]:
     kinds = [base]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
-    return [thing for thing in gc.get_referrers(*set(kinds)) if issubclass(type(thing), base)]
+    candidates = reachable_objects() if gc.get_freeze_count() else gc.get_referrers(*set(kinds))
+    return [thing for thing in candidates if issubclass(type(thing), base)]
+
+
+def reachable_objects() -> list[object]:
+    """The collector's objects and all that the program can reach, since `gc.freeze()` hides objects from its list."""
+    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+    found: dict[int, object] = {}
+    frontier = [*gc.get_objects(), sys.modules, *(scope for f in frames for scope in (f.f_locals, f.f_globals))]
+    while frontier := [found.setdefault(id(o), o) for o in filter(gc.is_tracked, frontier) if id(o) not in found]:
+        frontier = gc.get_referents(*frontier)
+    return list(found.values())

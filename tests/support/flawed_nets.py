@@ -50,11 +50,11 @@ def unseen_rows():
     return Net(lambda n, x: chain(n, x + n.table(torch.tensor([1]))), table=nn.Embedding(9, WIDTH))
 
 
-def unused_channels_and_positions():
+def unused_channels_and_prompts():
     def body(n, x):
-        return chain(n, x + n.positions[: len(x), 0]) + n.c(x[None])[0, :1]
+        return chain(n, x + n.prompts[0]) + n.c(x[None])[0, :1]
 
-    return Net(body, c=nn.Conv1d(3, 3, 3, padding=1), positions=nn.Parameter(torch.randn(9, 1, WIDTH)))
+    return Net(body, c=nn.Conv1d(3, 3, 3, padding=1), prompts=nn.Parameter(torch.randn(9, 3, WIDTH)))
 
 
 FLAWED = {
@@ -64,4 +64,4 @@ FLAWED = {
     "ignored_labels": (ignored_labels, of_b("zero-gradient")),
     "routed": (routed, {"experts": "idle-slices", "biases": "idle-slices"}),
 }
-SOUND = {build.__name__: (build, {}) for build in (lora, zero_gates, unseen_rows, unused_channels_and_positions)}
+SOUND = {build.__name__: (build, {}) for build in (lora, zero_gates, unseen_rows, unused_channels_and_prompts)}

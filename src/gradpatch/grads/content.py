@@ -52,12 +52,14 @@ def may_gate(name: str) -> bool:
 def expert_counts(module: nn.Module, named: Sequence[tuple[str, nn.Parameter]]) -> list[int]:
     """For each parameter, how many experts it stacks along its first dimension, or 0 if it is no such stack.
 
-    A stack is a pile of matrices, or the pile of biases beside one. A convolution's kernel only looks like that.
+    A stack is a pile of matrices, or of the biases beside one, in a place that has to do with experts. A convolution's
+    kernel or a table of prompts has the same shape, and its idle slices are nothing unusual.
     """
-    convolutions = (part for part in module.modules() if isinstance(part, (nn.Conv1d, nn.ConvTranspose1d)))
-    kernels = {id(parameter) for part in convolutions for parameter in part.parameters()}
-    shapes = {name: p.shape for name, p in named if not nn.parameter.is_lazy(p) and id(p) not in kernels}
-    stacks = {name: shape[0] for name, shape in shapes.items() if _is_stack(name, shape)}
+    owners = {id(p): part for part in module.modules() for p in part.parameters(recurse=False)}
+    shapes = {name: p.shape for name, p in named if not nn.parameter.is_lazy(p) and p.dim() in (2, 3) and len(p) > 1}
+    stacks = {
+        name: len(p) for name, p in named if len(shapes.get(name, ())) == 3 and _holds_experts(name, owners.get(id(p)))
+    }
     piles = {(name.rpartition(".")[0], count) for name, count in stacks.items()}
     for name, shape in shapes.items():
         if len(shape) == 2 and not may_gate(name) and (name.rpartition(".")[0], shape[0]) in piles:
@@ -65,7 +67,8 @@ def expert_counts(module: nn.Module, named: Sequence[tuple[str, nn.Parameter]]) 
     return [stacks.get(name, 0) for name, _ in named]
 
 
-def _is_stack(name: str, shape: torch.Size) -> bool:
-    if len(shape) != 3 or shape[0] < 2:
+def _holds_experts(name: str, owner: nn.Module | None) -> bool:
+    if owner is None or "conv" in f"{name} {type(owner).__name__}".lower():
         return False
-    return "expert" in name or (min(shape) > 1 and not any(word in name for word in ("conv", "emb", "pos")))
+    words = " ".join([name, type(owner).__name__, *vars(owner), *dict(owner.named_children())]).lower()
+    return any(word in words for word in ("expert", "moe", "mixture", "router"))

@@ -6,7 +6,7 @@ NO_OPTIMIZER = "no-optimizer"
 NON_FINITE = "non-finite"
 ZERO_GRADIENT = "zero-gradient"
 IDLE_SLICES = "idle-slices"
-REASONS = (NO_OPTIMIZER, NON_FINITE, ZERO_GRADIENT, IDLE_SLICES)  # Of several, the first is given.
+REASONS = (NON_FINITE, ZERO_GRADIENT, NO_OPTIMIZER, IDLE_SLICES)  # Of several, the first is given.
 
 
 class Flaw(NamedTuple):

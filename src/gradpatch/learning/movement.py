@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from gradpatch._torch.autograd import NO_TASK, current_task
 from gradpatch._torch.fsdp import shard_of
 from gradpatch.grads.checksums import Checksums
 from gradpatch.instances import instances_of
@@ -21,9 +22,10 @@ _movements: "weakref.WeakSet[Movement]" = weakref.WeakSet()
 class Motion(IntEnum):
     """What one rank knows of a parameter. That of all ranks is the greatest of theirs."""
 
-    STILL = 0
-    UNKNOWN = 1
-    TRAINED = 2
+    UNKNOWN = 0
+    STILL = 1
+    MAY_HAVE_COPY = 2
+    TRAINED = 3
 
 
 class Sample(NamedTuple):
@@ -46,16 +48,17 @@ class Movement:
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.steps = 0  # Of any optimizer in the process.
+        self.steps_in_backward = False  # Then `.grad` may have been used and cleared by the time backward ends.
         self._parameters = parameters
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._waiting: weakref.WeakSet[Optimizer] | None = None
         self._first: dict[int, tuple[int, int]] = {}  # A checksum, and the number of steps by then.
         self._moved_elements = 0
-        self._any_held = False
         _movements.add(self)
 
     def note_step(self, optimizer: Optimizer) -> None:
         self.steps += 1
+        self.steps_in_backward |= current_task() != NO_TASK
         self._stepped.add(optimizer)
 
     def expects_steps(self) -> bool:
@@ -80,7 +83,6 @@ class Movement:
         """Each parameter's `Motion`, from this sample and the earlier ones."""
         motion = np.full(len(self._parameters), Motion.UNKNOWN, np.int64)
         motion[sample.held] = Motion.TRAINED
-        self._any_held |= bool(sample.held)
         still = []
         for index, checksum in zip(sample.others, sample.checksums.read().tolist()):
             first, steps = self._first.setdefault(index, (checksum, sample.steps))
@@ -89,12 +91,13 @@ class Movement:
                 self._moved_elements += self._parameters[index].numel()
             elif steps < sample.steps:
                 still.append(index)
-        motion[[index for index in still if not self._may_have_copy(index, sample.copied_elements)]] = Motion.STILL
+        for index in still:
+            motion[index] = Motion.MAY_HAVE_COPY if self._may_have_copy(index, sample.copied_elements) else Motion.STILL
         return motion
 
     def _may_have_copy(self, index: int, copied_elements: int) -> bool:
         """Whether a master copy may train it. In bf16, such a parameter can keep its value for hundreds of steps."""
-        if not copied_elements or (self._any_held and not self._moved_elements):
+        if not copied_elements or not (self._moved_elements or self._parameters[index].itemsize < 4):
             return False
         # With fewer copies than parameters that move, the other ranks have the rest.
         return not 0 <= copied_elements - self._moved_elements < self._parameters[index].numel()

@@ -21,6 +21,7 @@ from gradpatch.learning.overflow import LossScales
 
 _CLOSE_LOOKS = 64  # A parameter is looked at for this many of its gradients, or for `patience` if that is more.
 _LOOK_EVERY = 101  # And after that, only this often. A prime falls in with no loop's rhythm.
+# Zeros count from the first step on, since a head outside the model may start as zeros. Inside, that can be seen.
 # LoRA's zero start blocks gradients for one step, a warm-up from a rate of 0 for one more, and adaLN-Zero for two.
 _STEPS_OF_ZERO_START = 5
 _GRADIENT, _WEIGHT, _SCALE = range(3)
@@ -54,6 +55,7 @@ class LearningWatch:
         self._looks = np.zeros(count, np.int64)
         self._weighed, self._began_as_zeros = np.zeros(count, bool), np.zeros(count, bool)
         self._syncs = self._steps_seen = self._steps_taken = 0
+        self._on_host = all(parameter.is_cpu for parameter in table.parameters)
         self._scales = LossScales()
         self._running: deque[_Look] = deque()
 
@@ -61,7 +63,7 @@ class LearningWatch:
     def must_wait(self) -> bool:
         """Whether judging a look in this synchronisation would wait for a GPU."""
         if not self._running:
-            return not self._table.parameters[0].is_cpu if self._table.parameters else False
+            return not self._on_host
         return not (self._running[0].peaks.ready and self._running[0].sample.checksums.ready)
 
     def look(self, used: Mask, patience: int, optimized: bool, shard: tuple[int, int]) -> None:
@@ -94,12 +96,12 @@ class LearningWatch:
         motion[:] = self.movement.judge(look.sample)
         scales = [float(values[0]) for (kind, _), values in found.items() if kind == _SCALE]
         flags[0] = (parts == Content.NON_FINITE).any() and self._scales.explain_overflow(scales, look.sample.steps)
-        flags[1] = self._has_stepped(look.sample.steps)
+        flags[1] = self._new_steps(look.sample.steps, saw_zeros=not parts[self._parts_of(look.measured)].all())
         take_maximum(message)
         sampled = [*look.sample.held, *look.sample.others]
         self._motion[sampled] = np.where(self._motion[sampled] == Motion.TRAINED, Motion.TRAINED, motion[sampled])
         self._began_as_zeros |= weights == 1 + Content.ZERO
-        self._steps_taken += bool(flags[1] and not flags[0])
+        self._steps_taken += 0 if flags[0] else int(flags[1])
         self._count(look.measured, parts, overflowed=bool(flags[0]))
         if (found_flaws := self._flaws()) != self.flaws:
             self.flaws = found_flaws
@@ -109,17 +111,20 @@ class LearningWatch:
         found = {(_SCALE, number): scale for number, scale in enumerate(self._scales.current())}
         for index in indices:
             name, parameter = self._table.named[index]
-            found[_GRADIENT, index] = _peaks_of_parts(parameter.grad, self._experts[index], shard)
+            gradient = None if self.movement.steps_in_backward else parameter.grad
+            found[_GRADIENT, index] = _peaks_of_parts(gradient, self._experts[index], shard)
             if not self._weighed[index] and may_gate(name) and (peak := peaks(shard_of(parameter))) is not None:
                 found[_WEIGHT, index] = peak
         self._weighed[indices] = True
         return found
 
-    def _has_stepped(self, steps: int) -> bool:
-        """Whether the weights have had a chance to move since the last look."""
+    def _new_steps(self, steps: int, saw_zeros: bool) -> int:
+        """How many chances to move the weights have had since the last look. With no optimizer, any pass is one."""
         earlier, self._steps_seen = self._steps_seen, steps
-        matters = self._began_as_zeros.any() and self._tally[Content.ZERO].any()  # Asking for optimizers is slow.
-        return steps > earlier or (bool(matters) and not self.movement.expects_steps())
+        return steps - earlier or int(saw_zeros and not self.movement.expects_steps())
+
+    def _parts_of(self, indices: list[int]) -> list[int]:
+        return [part for index in indices for part in range(self._starts[index], self._starts[index + 1])]
 
     def _count(self, measured: list[int], parts: Codes, overflowed: bool) -> None:
         if not measured:
@@ -131,7 +136,7 @@ class LearningWatch:
         self._in_doubt = ~(all_were_usable & (self._tally[Content.USABLE] > 0))
 
     def _flaws(self) -> dict[int, Flaw]:
-        zeros_count = not self._began_as_zeros.any() or self._steps_taken >= _STEPS_OF_ZERO_START
+        zeros_count = self._steps_taken >= (_STEPS_OF_ZERO_START if self._began_as_zeros.any() else 1)
         found: dict[int, Flaw] = {}
         for index in np.flatnonzero(self._in_doubt & self._tally.any(axis=0)).tolist():
             zero, usable, non_finite = self._tally[:, index]
@@ -140,7 +145,10 @@ class LearningWatch:
             elif zeros_count:
                 idle = np.flatnonzero(~self._part_was_usable[self._starts[index] : self._starts[index + 1]])
                 found[index] = Flaw(flaws.IDLE_SLICES, tuple(idle.tolist())) if usable else Flaw(flaws.ZERO_GRADIENT)
-        return found | dict.fromkeys(np.flatnonzero(self._motion == Motion.STILL).tolist(), Flaw(flaws.NO_OPTIMIZER))
+        for index in np.flatnonzero(self._motion == Motion.STILL).tolist():
+            if index not in found or found[index].idle_slices:
+                found[index] = Flaw(flaws.NO_OPTIMIZER)
+        return found
 
 
 def _peaks_of_parts(gradient: Any, experts: int, shard: tuple[int, int]) -> Tensor:

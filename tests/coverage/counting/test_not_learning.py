@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import warnings
 from unittest import mock
 
@@ -101,10 +102,10 @@ def test_every_rank_raises_at_the_same_step_also_when_one_is_slow_to_read():
         with slow:
             assert train(model, 4).not_learning == {}
         with pytest.raises(GradPatchError, match="zero-gradient"):
-            train(model, 1)
+            train(model, 2)
         return gradpatch.report(model).syncs
 
-    assert on_reused_ranks(work) == [5, 5]
+    assert on_reused_ranks(work) == [6, 6]
 
 
 def test_expect_missing_covers_them(patched):
@@ -185,7 +186,7 @@ def test_master_copies(patched, dtype, rate, covered):
         optimizer.step()
         for master, parameter in zip(masters.parameters(), part.parameters()):
             parameter.data.copy_(master)
-    assert gradpatch.report(net).not_learning == (of_b("no-optimizer") if covered and rate == 0.1 else {})
+    assert gradpatch.report(net).not_learning == (of_b("no-optimizer") if covered and dtype == torch.float32 else {})
 
 
 def test_an_optimizer_that_has_yet_to_step_counts_and_so_does_an_update_by_hand(patched):
@@ -234,3 +235,55 @@ def test_a_framework_logs_the_count_and_prints_one_line_if_it_is_zero(patched, c
         coverage.print_summary()
         assert coverage.metrics()["gradpatch/not_learning"] == count
         assert (len(capsys.readouterr().out.splitlines()) == 1) == (count == 0)
+
+
+def test_an_optimizer_over_another_copy_of_the_model_trains_nothing(patched):
+    net = patched(Net(chain))
+    assert set(train(net, trained=copy.deepcopy(net)).not_learning.values()) == {"no-optimizer"}
+
+
+def test_a_step_inside_backward_that_clears_the_gradient_is_no_flaw(patched):
+    net = patched(Net(chain))
+    for parameter in net.parameters():
+        optimizer = torch.optim.SGD([parameter], lr=0.01)
+        parameter.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step() or o.zero_grad(set_to_none=False))
+    for _ in range(4):
+        net(batch()).sum().backward()
+    assert gradpatch.report(net).not_learning == {}
+
+
+def test_a_zero_start_outside_the_model_gets_its_first_step(patched):
+    net, head = patched(Net(chain), patience=2), nn.Linear(WIDTH, 1)
+    nn.init.zeros_(head.weight)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert train(nn.Sequential(net, head), 2, passes=4).not_learning == {}
+
+
+def test_a_zero_start_hides_a_dead_layer_for_five_steps_however_long_they_are(patched):
+    net = patched(
+        Net(lambda n, x: n.a(x) + (n.b(x) - 9).relu() + n.shift, shift=nn.Parameter(torch.zeros(WIDTH))),
+        on_missing="ignore",
+    )
+    assert train(net, 7, passes=32).not_learning == of_b("zero-gradient")
+
+
+@pytest.mark.slow
+def test_gc_freeze_hides_no_optimizer():
+    def work(rank):
+        net = gradpatch.patch(Net(chain))
+        waiting = torch.optim.SGD(net.b.parameters(), lr=0.1)
+        gc.freeze()
+        return train(net, trained=net.a).not_learning, len(waiting.param_groups)
+
+    assert on_ranks(work, 1) == [({}, 1)]
+
+
+def test_a_rank_that_has_joined_has_no_say():
+    def work(rank):
+        model = gradpatch.patch(DistributedDataParallel(net := Net(chain)))
+        with model.join():
+            train(model, 8 * rank, trained=net.a)
+        return gradpatch.report(model).not_learning
+
+    assert on_reused_ranks(work) == [of_b("no-optimizer")] * 2

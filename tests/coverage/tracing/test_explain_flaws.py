@@ -59,6 +59,8 @@ def test_grad_scalers_overflow_is_told_from_nan():
     found = explained(Net(chain), lambda output: scaler.scale(output.half().float().sum()))
     assert found.not_learning == {} and "overflowed under GradScaler" in str(found)
     assert explained(masked_root(), lambda output: scaler.scale(output.sum())).not_learning == of_b("non-finite")
+    root_of_zero = Net(lambda n, x: n.a(x) + (n.b(x) - n.b(x)).square().sqrt())
+    assert explained(root_of_zero, lambda output: scaler.scale(output.sum())).not_learning == of_b("non-finite")
 
 
 def test_a_step_inside_the_block_shows_what_no_optimizer_holds():
@@ -162,6 +164,12 @@ def summed_from_a_dict(n, x):
     return sum(losses.values())
 
 
+def added_in_place(n, x):
+    loss = n.a(x)
+    loss += n.b(x).sum().item()  # cut
+    return loss
+
+
 def routes_by_a_number(n, x):
     choice = n.b(x).argmax().item()  # cut
     return [n.a][choice * 0](x)
@@ -179,6 +187,7 @@ def steers_a_branch(n, x):
         (logged_then_in_the_loss, "detached"),
         (listed_then_in_the_loss, "detached"),
         (summed_from_a_dict, "detached"),
+        (added_in_place, "detached"),
         (routes_by_a_number, "non-differentiable"),
         (steers_a_branch, "non-differentiable"),
     ],

@@ -8,6 +8,7 @@ from gradpatch.coverage.records import ModelRecord, ParameterRecord, Share
 from gradpatch.coverage.report import summary
 from gradpatch.coverage.report.folding import Row, fold
 from gradpatch.coverage.report.markup import MOST_ROWS, as_text
+from gradpatch.learning.flaws import ZERO_GRADIENT
 
 _MOST_RANK_COLUMNS = 64
 _MOST_EXPERTS = 512
@@ -94,7 +95,8 @@ def _expert_cells(model: ModelRecord) -> dict[str, list[_Cell]]:
 
 def _slice_cells(stack: ParameterRecord) -> list[_Cell]:
     numbers = range(min(stack.slices, _MOST_EXPERTS))
-    idle = set(stack.idle_slices or (numbers if not stack.any_rank or stack.flawed else ()))
+    all_idle = not stack.any_rank or (stack.finding is not None and stack.finding.cause == ZERO_GRADIENT)
+    idle = set(numbers if all_idle else stack.idle_slices)
     idle_shade = "expected" if stack.expected else "never"
     return [_Cell(str(i), idle_shade, "idle") if i in idle else _Cell(str(i), "once", "used") for i in numbers]
 

@@ -1,12 +1,14 @@
 """What each edge of one step's backward carried, and so where a gradient first became all zeros or non-finite."""
 
 import contextlib
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradpatch._torch.tracing import function_behind
@@ -30,7 +32,7 @@ class Origin(NamedTuple):
 
     node: int
     operation: Operation
-    made_nan: bool
+    overflowed: bool  # It made an inf in fp16, as too high a loss scale does.
 
 
 class BackwardPaths:
@@ -41,7 +43,9 @@ class BackwardPaths:
         self._mark = object()  # Our key in the metadata of autograd nodes.
         self._operations: list[Operation] = []
         self._leaves: dict[int, list[int]] = defaultdict(list)  # The nodes of each parameter.
-        self._peaks: list[tuple[int, int, Tensor]] = []  # From which node to which, and what it carried.
+        self._peaks: list[
+            tuple[int, int, Tensor, bool]
+        ] = []  # From which node to which, what it carried, and if in fp16.
         self._handles: list[Any] = []
         self._into: dict[int, list[tuple[int, Content, bool]]] = defaultdict(list)
         self._usable_from: dict[int, list[int]] = defaultdict(list)
@@ -61,23 +65,23 @@ class BackwardPaths:
         while self._handles:
             self._handles.pop().remove()
         for place, values in Transfer({place: edge[2] for place, edge in enumerate(self._peaks)}).read().items():
-            source, target, _ = self._peaks[place]
+            source, target, _, is_half = self._peaks[place]
             content = Content(content_of(values)[0])
-            self._into[target].append((source, content, bool(values[0] != values[0])))
+            self._into[target].append((source, content, is_half and values[0] == math.inf))
             self._usable_from[source] += [target] * (content is Content.USABLE)
         self._peaks = []
 
     def origins(self, parameter: int, flaw: Content) -> Iterator[Origin]:
         waiting, seen = list(self._leaves[parameter]), set()
         while waiting:
-            for node, content, is_nan in self._into[waiting.pop()]:
+            for node, content, overflowed in self._into[waiting.pop()]:
                 if content is flaw and node not in seen:
                     seen.add(node)
                     given = [content for _, content, _ in self._into[node]]
                     if flaw is max(given, default=None) or (flaw in given and self._operations[node].is_opaque):
                         waiting.append(node)
                     else:
-                        yield Origin(node, self._operations[node], is_nan)
+                        yield Origin(node, self._operations[node], overflowed)
 
     def feeds_any(self, origin: Origin, parameters: Collection[int]) -> bool:
         """Whether a usable gradient goes from that node to one of these parameters."""
@@ -110,4 +114,4 @@ class BackwardPaths:
         for target, gradient in zip(targets, gradients):
             with contextlib.suppress(RuntimeError):  # A nested or batched tensor. The step matters more.
                 if target is not None and gradient is not None and (peak := peaks(gradient)) is not None:
-                    self._peaks.append((source, target, peak))
+                    self._peaks.append((source, target, peak, gradient.dtype == torch.float16))

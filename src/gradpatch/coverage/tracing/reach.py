@@ -54,6 +54,8 @@ class _Spread:
         converts = is_source and any(self._gives_it(node) for part in parts for node in ast.walk(part))
         keys = _NOWHERE.union(*(self._keys_in(part, is_source, converts) for part in parts))
         if keys:
+            if isinstance(statement, ast.AugAssign):
+                self._note(statement, {_ITSELF} if is_source else set(self._names_used_in(statement.value)))
             for target in _targets(statement):
                 self._assign(target, keys)
             self.returned |= keys if isinstance(statement, ast.Return) else _NOWHERE
@@ -73,8 +75,11 @@ class _Spread:
                 return self._keys if isinstance(part, ast.Call) and not converts else _NOWHERE
         holds_source = is_source and (not converts or any(map(self._gives_it, ast.walk(part))))
         names = {_ITSELF} if holds_source or part.lineno in self._steered else set(self._names_used_in(part))
-        self.names_by_line.update({n: self.names_by_line.get(n, frozenset()) | names for n in _lines(part)})
+        self._note(part, names)
         return WHOLE if names else _NOWHERE
+
+    def _note(self, node: ast.stmt | ast.expr, names: set[str]) -> None:
+        self.names_by_line.update({line: self.names_by_line.get(line, frozenset()) | names for line in _lines(node)})
 
     def _gives_it(self, node: ast.AST) -> bool:
         called = node.func if isinstance(node, ast.Call) else None

@@ -75,12 +75,12 @@ class StepFlaws:
             self._movement.judge(self._before_steps)
             motion = self._movement.judge(self._movement.sample(self._before_steps.others))
             for index in contents.keys() & np.flatnonzero(motion == Motion.STILL).tolist():
-                self.findings[index] = Finding(flaws.NO_OPTIMIZER)
-                self.idle_slices.pop(index, None)
+                if self.idle_slices.pop(index, None) or index not in self.findings:
+                    self.findings[index] = Finding(flaws.NO_OPTIMIZER)
 
     def _excuse(self, content: Content, origins: Sequence[Origin], gates: Sequence[int]) -> str | None:
-        if content is Content.NON_FINITE:  # An overflow begins as inf.
-            return _OVERFLOW if self._trace.saw_grad_scaler and not any(one.made_nan for one in origins) else None
+        if content is Content.NON_FINITE:
+            return _OVERFLOW if self._trace.saw_grad_scaler and all(one.overflowed for one in origins) else None
         is_hidden = not origins or any(origin.operation.is_opaque for origin in origins)
         return _ZERO_START if gates and (is_hidden or any(self._paths.feeds_any(o, gates) for o in origins)) else None
 

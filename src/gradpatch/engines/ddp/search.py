@@ -1,8 +1,6 @@
 """Finds the DDP wrappers around a module. A module does not know them, so this searches the process's objects."""
 
 import gc
-import sys
-import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from gradpatch.grads.arrivals import can_learn, unfrozen
+from gradpatch.instances import reachable_objects
 
 
 def wrappers_around(module: nn.Module) -> list[DistributedDataParallel]:
@@ -19,22 +18,12 @@ def wrappers_around(module: nn.Module) -> list[DistributedDataParallel]:
         gc.collect()  # A discarded wrapper must not count on one rank and be gone on another.
     elif not (gc.get_freeze_count() and _may_be_wrapped(module)):
         return []
-    return _among(_reachable_objects() if gc.get_freeze_count() else gc.get_objects(), module)
+    return _among(reachable_objects() if gc.get_freeze_count() else gc.get_objects(), module)
 
 
 def _among(objects: Iterable[Any], module: nn.Module) -> list[DistributedDataParallel]:
     wrappers = (thing for thing in objects if issubclass(type(thing), DistributedDataParallel))
     return [wrapper for wrapper in wrappers if any(part is module for part in wrapper.modules())]
-
-
-def _reachable_objects() -> list[object]:
-    """The collector's objects and all that the program can reach, since `gc.freeze()` hides objects from its list."""
-    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
-    found: dict[int, object] = {}
-    frontier = [*gc.get_objects(), sys.modules, *(scope for f in frames for scope in (f.f_locals, f.f_globals))]
-    while frontier := [found.setdefault(id(o), o) for o in filter(gc.is_tracked, frontier) if id(o) not in found]:
-        frontier = gc.get_referents(*frontier)
-    return list(found.values())
 
 
 def _may_be_wrapped(module: nn.Module) -> bool:
