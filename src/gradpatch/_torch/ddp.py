@@ -174,11 +174,25 @@ def is_under_join(wrapper: Any) -> bool:
     return wrapper is not None and bool(wrapper._join_config.enable)
 
 
+def may_broadcast_buffers_early(wrapper: Any) -> bool:
+    """Whether the coming forward begins with DDP's own broadcast. Under join() it must keep its place among others."""
+    return not is_under_join(wrapper) and not hasattr(wrapper, "buffer_hook") and wrapper._check_sync_bufs_pre_fwd()
+
+
 def broadcast_buffers_early(wrapper: Any) -> None:
-    """Do the broadcast that the coming forward would do. Under join() it must keep its place among others."""
-    if not is_under_join(wrapper) and not hasattr(wrapper, "buffer_hook") and wrapper._check_sync_bufs_pre_fwd():
-        wrapper._sync_buffers()
-        wrapper.require_forward_param_sync = False
+    """Do the broadcast that the coming forward would do."""
+    wrapper._sync_buffers()
+    wrapper.require_forward_param_sync = False
+
+
+def buffer_sizes(wrapper: Any) -> dict[str, int]:
+    """How many elements each buffer has that DDP would broadcast."""
+    return {name: b.numel() for name, b in wrapper.module.named_buffers() if name not in wrapper.parameters_to_ignore}
+
+
+def buffer_tables(wrapper: Any) -> list[dict[str, Tensor | None]]:
+    """The dicts in which the modules keep their buffers, which show a replaced one too, if DDP broadcasts them."""
+    return [part._buffers for part in wrapper.module.modules() if part._buffers] if wrapper.broadcast_buffers else []
 
 
 def run_empty_forward(wrapper: Any) -> None:

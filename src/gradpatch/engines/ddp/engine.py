@@ -18,9 +18,9 @@ from gradpatch.comm.gloo import recent_work
 from gradpatch.comm.stalls.position import Wait
 from gradpatch.engines.ddp import refusals
 from gradpatch.engines.ddp.broadcast import broadcast_gradients
+from gradpatch.engines.ddp.buffers import BufferSizes, ReductionWithBuffers
 from gradpatch.engines.ddp.comm_hook import CommHook
 from gradpatch.engines.ddp.reducer import Reducer
-from gradpatch.engines.ddp.reduction import DDPReduction
 from gradpatch.engines.ddp.wrapper import ForwardHook, restore_flags, restore_reducer, retire_flags
 from gradpatch.grads.checksums import Checksums
 from gradpatch.grads.local import LocalGradients
@@ -54,7 +54,9 @@ class DDPEngine(Engine):
         table = ParameterTable(wrapper.module, {name.removeprefix(".") for name in wrapper.parameters_to_ignore})
         reached, ended = weakly(self._backward_reached_parameter), weakly(self._backward_ended)
         gradients = LocalGradients(table, hold_nodes=True, on_task=reached, on_backward_end=ended)
-        super().__init__(gradients, options, group_state_of(wrapper.process_group, wrapper.device, DDPReduction))
+        group = group_state_of(wrapper.process_group, wrapper.device, ReductionWithBuffers)
+        super().__init__(gradients, options, group)
+        self.buffers = BufferSizes(wrapper, group.control)
         self.reducer = Reducer(wrapper, gradients, self.group.control)
         self.wrapper, self._on_outdated = weakref.ref(wrapper), on_outdated
         self._module = wrapper.module  # The table holds it weakly, and the user may give the wrapper another.
@@ -204,8 +206,7 @@ class DDPEngine(Engine):
             control.require_in_step()
             coordinator.require_not_interrupted()
         if communicates and control.failure is None:
-            coordinator.drop_interrupted()
-            handover.settle(self.group, handover.Arrival.MOVED_ON)
+            self._end_earlier_step()
         if self.under_join:
             join.before_forward(self.group)
         self.state.forward_began(grad=torch.is_grad_enabled(), no_sync=self.in_no_sync)
@@ -215,7 +216,23 @@ class DDPEngine(Engine):
         while self._output_handles:
             self._output_handles.pop().remove()
         if communicates and control.failure is None:
-            with control.waiting_for("the broadcast of the model's buffers, at the start of forward", Wait.BUFFERS):
+            self._broadcast_buffers(wrapper)
+
+    def broadcast_buffers(self) -> None:
+        """Make the next forward's broadcast now. It is a collective."""
+        if (wrapper := self.wrapper()) is not None and self.forward_communicates:
+            self._end_earlier_step()
+            self._broadcast_buffers(wrapper)
+
+    def _end_earlier_step(self) -> None:
+        coordinator.drop_interrupted()
+        handover.settle(self.group, handover.Arrival.MOVED_ON)
+
+    def _broadcast_buffers(self, wrapper: DistributedDataParallel) -> None:
+        if ddp.may_broadcast_buffers_early(wrapper):
+            what = "the broadcast of the model's buffers, at the start of forward"
+            with self.group.control.waiting_for(what, Wait.BUFFERS):
+                self.buffers.before_broadcast(wrapper)
                 ddp.broadcast_buffers_early(wrapper)
 
     def _after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:
