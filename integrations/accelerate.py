@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from gradpatch import GradPatchError, status, unpatch
+from gradpatch.adapting.accumulation import AcceleratorLockstep
 from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine, refuse_unwrapped, uses_fsdp1
 from gradpatch.adapting.dropping import AcceleratorBackward
 from gradpatch.adapting.overrides import override
@@ -48,6 +49,7 @@ class GradPatchPlugin(Adapter):
         for model in prepared:
             self._adopt(model, accelerator.num_processes, may_be_unwrapped=True)
         AcceleratorBackward(accelerator, self._models, self._undo)
+        AcceleratorLockstep(accelerator, self._models, self._undo)
         override(accelerator, "backward", partial(self._backward, accelerator), self._undo)
         override(accelerator, "prepare_model", partial(self._prepare_model, accelerator), self._undo)
         override(accelerator, "prepare", partial(self._prepare, accelerator), self._undo)

@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
 import gradpatch
-from gradpatch import GradPatchError
+from gradpatch import GradPatchError, lockstep
 from gradpatch.adapting.overrides import override
 
 
@@ -24,6 +24,12 @@ def join_if_unreached(model: nn.Module) -> None:
     """After a backward that was to synchronise the model and never reached it, take part with no gradients."""
     if gradpatch.status(model).armed:
         gradpatch.backward(model, None)
+
+
+def drop_batch(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+    patched = [model for model in models if gradpatch.status(model).patched]
+    if named := lockstep.for_dropped_batch(patched, optimizers):
+        gradpatch.drop_batch(named)
 
 
 class AcceleratorBackward:
@@ -51,8 +57,7 @@ class AcceleratorBackward:
             self._prepare_scaler()
 
     def _drop_batch(self) -> None:
-        if patched := [model for model in self._models if gradpatch.status(model).patched]:
-            gradpatch.drop_batch(patched)
+        drop_batch(self._models, self._accelerator._optimizers)
 
     def _prepare_scaler(self) -> None:
         """Guard GradScaler, which fails if it has never scaled anything, and in a step without any gradient."""
