@@ -57,7 +57,9 @@ def _rank(train: Callable[[int, bool], None], stock: bool, rank: int, ranks: int
         if not stock:
             raise
         if "by peer" not in str(error):  # That is only the echo of another rank's failure.
-            print(f"Stock torch fails on rank {rank}: {str(error).split('. ')[0]}.", flush=True)
+            # `print` may write the newline apart, and another rank's line can come in between.
+            sys.stdout.write(f"Stock torch fails on rank {rank}: {str(error).split('. ')[0]}.\n")
+            sys.stdout.flush()
         sys.exit(1)
     dist.barrier()
 
