@@ -20,6 +20,11 @@ _UNWRAPPED = (
     "The Trainer leaves a model unwrapped once evaluate() or predict() has prepared it, so call train() first; "
     "eval_on_start=True evaluates before training."
 )
+_CORRECTS_TWICE = (
+    "average='contributors' corrects twice here: average_tokens_across_devices=True already weights each rank's loss "
+    "by its share of the labels, so a gradient that only some ranks give comes out too large. "
+    "Use average='world', or set average_tokens_across_devices=False."
+)
 
 
 class GradPatchCallback(Adapter, TrainerCallback):
@@ -37,14 +42,9 @@ class GradPatchCallback(Adapter, TrainerCallback):
         self._restart_coverage()
         self._patch(trainer.model_wrapped)
         self._follow(trainer.model_wrapped, args.world_size, _UNWRAPPED)
-        if self.options.average == "contributors" and _averages_tokens(trainer):
-            warnings.warn(
-                "average='contributors' corrects twice here: average_tokens_across_devices=True already weights each "
-                "rank's loss by its share of the labels, so a gradient that only some ranks give comes out too large. "
-                "Use average='world', or set average_tokens_across_devices=False.",
-                GradPatchWarning,
-                stacklevel=2,
-            )
+        if self.options.average == "contributors" and _may_average_tokens(trainer):
+            self._has_warned = False
+            override(trainer, "training_step", self._warn_if_labels_are_counted, self._undo)
         AcceleratorBackward(trainer.accelerator, [trainer.model_wrapped], self._undo)
         override(trainer, "log", self._log, self._undo)  # The loggers get on_log before a user's callback does.
 
@@ -52,6 +52,14 @@ class GradPatchCallback(Adapter, TrainerCallback):
         self._undo.close()
         if state.is_world_process_zero:
             self._coverage.print_summary()
+
+    def _warn_if_labels_are_counted(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Look at the count itself, since releases of transformers differ in when they make one."""
+        count = args[2] if len(args) > 2 else kwargs.get("num_items_in_batch")
+        if count is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(_CORRECTS_TWICE, GradPatchWarning, stacklevel=2)
+        return training_step(*args, **kwargs)
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs or "train_loss" in logs:
@@ -74,6 +82,6 @@ def _refuse_engines(args: Any, trainer: Any) -> None:
         refuse_engine("DeepSpeed", "Remove deepspeed from the training arguments and from Accelerate's configuration")
 
 
-def _averages_tokens(trainer: Any) -> bool:
+def _may_average_tokens(trainer: Any) -> bool:
     counts_tokens = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
     return bool(trainer.args.world_size > 1 and trainer.args.average_tokens_across_devices and counts_tokens)
