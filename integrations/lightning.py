@@ -12,7 +12,9 @@ import gradpatch
 from gradpatch.adapting.adapter import Adapter, missing_framework, refuse_engine, takes_options
 from gradpatch.adapting.dropping import has_gradients, join_if_unreached
 from gradpatch.adapting.handover import Handover
+from gradpatch.adapting.none_batches import step_on_none_batches
 from gradpatch.adapting.overrides import override
+from gradpatch.adapting.step_logs import StepLogs
 
 _ENGINES = {"FSDP": "FSDP1 (FSDPStrategy)", "DeepSpeed": "DeepSpeed"}
 
@@ -58,8 +60,13 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
         self._patch(pl_module)
         override(strategy, "backward", partial(_backward_from_zero_if_none, pl_module), self._undo)
         override(precision, "backward", partial(_backward_or_join, pl_module), self._undo)
-        without_loss = _zero_loss_if_none if trainer.world_size > 1 else _drop_if_none
-        override(strategy, "training_step", partial(without_loss, pl_module), self._undo)
+        if trainer.world_size > 1:
+            logs = StepLogs(trainer, self._undo)
+            override(strategy, "training_step", partial(_zero_loss_if_none, pl_module, logs), self._undo)
+            override(strategy, "backward", partial(_backward_then_log, pl_module, logs), self._undo)
+            step_on_none_batches(trainer, self._undo)
+        else:
+            override(strategy, "training_step", partial(_drop_if_none, pl_module), self._undo)
         if getattr(precision, "scaler", None) is not None:
             override(precision, "optimizer_step", _skip_scaler_if_empty, self._undo)
 
@@ -68,11 +75,6 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
         self._follow(trainer.strategy.model, trainer.world_size, 'Use strategy="ddp".')
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if batch is None and outputs is None and trainer.world_size > 1:
-            raise gradpatch.GradPatchError(
-                "The dataloader gave None, so Lightning skipped this rank's step while the others may be waiting for "
-                "it. Give a placeholder such as an empty dict instead, and return None for it from training_step."
-            )
         if trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate():
             self._log(trainer)
 
@@ -101,9 +103,13 @@ class GradPatchCallback(Adapter, *_callback_classes()):  # type: ignore[misc]
                 logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def _zero_loss_if_none(module: Any, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _zero_loss_if_none(
+    module: Any, logs: StepLogs, training_step: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    logs.step_began()
     output = training_step(*args, **kwargs)
     if not module.automatic_optimization:
+        logs.step_ended()
         return output
     if isinstance(output, Mapping) and "loss" in output and output["loss"] is None:
         return {**output, "loss": torch.zeros((), device=module.device)}
@@ -119,6 +125,16 @@ def _drop_if_none(module: Any, training_step: Callable[..., Any], *args: Any, **
 
 def _backward_from_zero_if_none(module: Any, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
     return backward(torch.zeros((), device=module.device) if loss is None else loss, *args, **kwargs)
+
+
+def _backward_then_log(
+    module: Any, logs: StepLogs, backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any
+) -> Any:
+    logs.note_loss(loss)
+    result = backward(loss, *args, **kwargs)
+    if module.automatic_optimization:
+        logs.step_ended()
+    return result
 
 
 def _backward_or_join(module: Any, backward: Callable[..., None], loss: Any, *args: Any, **kwargs: Any) -> None:

@@ -26,7 +26,22 @@ def join_if_unreached(model: nn.Module) -> None:
         gradpatch.backward(model, None)
 
 
-def drop_batch(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+def backward_or_drop(
+    backward: Callable[[], None], loss: Any, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+) -> None:
+    """Run a framework's `backward` of this loss. If that reaches no model, take part in the other ranks' instead."""
+    if not (isinstance(loss, Tensor) and loss.requires_grad):
+        return _drop_batch(models, optimizers)
+    armed = [model for model in models if gradpatch.status(model).armed]
+    hollow = not may_reach_parameters(loss)
+    backward()
+    if hollow and all(gradpatch.status(model).armed for model in armed):
+        _drop_batch(models, optimizers)
+    elif len(models) == 1:  # Of several, one may rightly wait for a later backward.
+        join_if_unreached(models[0])
+
+
+def _drop_batch(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
     patched = [model for model in models if gradpatch.status(model).patched]
     if named := lockstep.for_dropped_batch(patched, optimizers):
         gradpatch.drop_batch(named)
@@ -43,21 +58,9 @@ class AcceleratorBackward:
     def _backward(self, backward: Callable[..., None], loss: Any, **kwargs: Any) -> None:
         if not (loss is None or isinstance(loss, (Tensor, int, float))):
             raise GradPatchError(f"accelerator.backward takes a loss tensor or None, not {type(loss).__name__}.")
-        if isinstance(loss, Tensor) and loss.requires_grad:
-            armed = [model for model in self._models if gradpatch.status(model).armed]
-            hollow = not _may_reach_parameters(loss)
-            backward(loss, **kwargs)
-            if hollow and all(gradpatch.status(model).armed for model in armed):
-                self._drop_batch()
-            elif len(self._models) == 1:  # Of several, one may rightly wait for a later backward.
-                join_if_unreached(self._models[0])
-        else:
-            self._drop_batch()
+        backward_or_drop(lambda: backward(loss, **kwargs), loss, self._models, self._accelerator._optimizers)
         if self._accelerator.scaler is not None:
             self._prepare_scaler()
-
-    def _drop_batch(self) -> None:
-        drop_batch(self._models, self._accelerator._optimizers)
 
     def _prepare_scaler(self) -> None:
         """Guard GradScaler, which fails if it has never scaled anything, and in a step without any gradient."""
@@ -77,7 +80,7 @@ class AcceleratorBackward:
         return step_unless_empty
 
 
-def _may_reach_parameters(loss: Tensor) -> bool:
+def may_reach_parameters(loss: Tensor) -> bool:
     """Whether the graph of `loss` may lead to a parameter.
 
     That of a stand-in such as `torch.zeros((), requires_grad=True) / 2` does not. A real loss ends the walk early.
