@@ -12,6 +12,8 @@ import torch
 
 import gradpatch
 from gradpatch.cli import main
+from gradpatch.runner.frameworks import ENTRANCES
+from gradpatch.runner.startup import sitecustomize
 from support.ranks import ROOT, on_ranks, run_python, torchrun
 from support.sharding import needs_fsdp2
 
@@ -248,3 +250,32 @@ def test_a_sharded_model_that_is_refused_runs_with_one_notice(tmp_path, capfd):
     assert command(tmp_path, "run", "train.py", ranks=2) == [0, 0]
     (notice,) = [line for line in capfd.readouterr().err.splitlines() if "gradpatch" in line]
     assert "is left alone" in notice and "pipeline" in notice
+
+
+UNWRAPPED = """
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    model(torch.ones(2)).backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("ranks", "has_group"), [(2, True), (2, False), (1, False)])
+def test_ranks_that_step_with_no_wrapper_are_told_once(tmp_path, capfd, ranks, has_group):
+    ending = "torch.distributed.destroy_process_group()\n" * (ranks > 1 and not has_group)
+    (tmp_path / "train.py").write_text(f"import torch\n{ending}{UNWRAPPED}")
+    assert command(tmp_path, "run", "train.py", ranks=ranks) == [0] * ranks
+    notices = [line for line in capfd.readouterr().err.splitlines() if "gradpatch run:" in line]
+    assert ["each rank trains a model of its own" in notice for notice in notices] == [True] * (ranks > 1)
+
+
+def test_a_loss_without_a_graph_gets_its_cure(tmp_path, capfd):
+    (tmp_path / "train.py").write_text(UNWRAPPED.replace(".backward", ".detach().backward"))
+    assert isinstance(command(tmp_path, "run", "train.py")[0], RuntimeError)
+    assert "gradpatch.backward(model, loss)" in capfd.readouterr().err
+
+
+def test_a_child_waits_for_every_module_that_gets_an_adapter():
+    assert set(sitecustomize.AWAITED) == {"torch", "gradpatch", *ENTRANCES}

@@ -16,6 +16,10 @@ from gradpatch.options import Options
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
+class UnservedError(GradPatchError):
+    """The framework trains in a way that gradpatch has no engine for, and that may well be right without it."""
+
+
 def takes_options(constructor: Constructor) -> Constructor:
     """Spell the options of `gradpatch.patch` out in a constructor's signature and docstring, as LightningCLI needs."""
     itself, _ = inspect.signature(constructor).parameters.values()
@@ -69,7 +73,7 @@ def refuse_unwrapped(model: nn.Module, ranks: int, cure: str) -> NoReturn:
 
 
 def refuse_engine(name: str, cure: str) -> NoReturn:
-    raise GradPatchError(
+    raise UnservedError(
         f"gradpatch serves DDP and FSDP2 only, and cannot serve {name}, which reduces gradients itself. "
         f"{cure}, or leave gradpatch out."
     )

@@ -54,6 +54,9 @@ def prepare(arguments: argparse.Namespace) -> Callable[[], None]:
         except SystemExit as ending:
             succeeded = not ending.code
             raise
+        except Exception as error:
+            session.explain(error)
+            raise
         finally:
             running.end(succeeded)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -10,17 +11,30 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradpatch import api, registry
+from gradpatch._torch.dynamo import never_compiled
 from gradpatch.coverage.report import Report
 from gradpatch.errors import GradPatchError
 from gradpatch.options import Options
 from gradpatch.run_coverage import RunCoverage
 from gradpatch.runner import exchange
+from gradpatch.runner.frameworks import adapt_frameworks
 from gradpatch.runner.sharded import ShardedModelSearch
 
 _SETTINGS = "GRADPATCH_RUN"
 _STARTUP = str(Path(__file__).with_name("startup"))
+_UNWRAPPED = (
+    "There are {ranks} ranks and an optimizer has stepped, but no model is wrapped in DistributedDataParallel or "
+    "sharded. Unless the script averages the gradients itself, each rank trains a model of its own. Wrap the model "
+    "before training, and check that the framework has started a process group."
+)
+_NO_GRAPH = "does not require grad and does not have a grad_fn"
+_NO_GRAPH_CURE = (
+    "The loss in the error below reaches no trainable parameter, so torch refuses its backward. Call "
+    "gradpatch.backward(model, loss) in place of loss.backward(), and that rank takes part with no gradient."
+)
 
 
 class Session:
@@ -32,13 +46,22 @@ class Session:
         self._coverage = RunCoverage()
         self._rank = 0
         self._unsaved_in: int | None = None  # A process id, because a fork inherits this object.
-        self._has_left_alone = False
-        self._stop_patching = registry.patch_every_wrapper(options, self._wrapper_patched)
+        self._has_wrapped = self._has_spoken = False
+        self._undo = ExitStack()
+        self._undo.callback(registry.patch_every_wrapper(options, self._wrapper_patched))
         self._search = ShardedModelSearch(self._sharded_model_found)
+        self._undo.callback(self._search.stop)
+        self._step_hook = self._undo.enter_context(register_optimizer_step_post_hook(self._stepped))
+        adapt_frameworks(self._undo)
 
     def stop(self) -> None:
-        self._stop_patching()
-        self._search.stop()
+        self._undo.close()
+
+    def leave_alone(self, subject: object, refusal: GradPatchError) -> None:
+        """Say once what cannot be served. The script runs without gradpatch, and must still run."""
+        if not self._has_spoken and _place()[0] == 0:
+            _say(f"This {type(subject).__name__} is left alone. {refusal}")
+        self._has_spoken = True
 
     def end(self, succeeded: bool) -> None:
         """Save the report, or say that no model was patched.
@@ -52,28 +75,37 @@ class Session:
             if self._report_file is not None and self._file_identity() == self._file_at_start:
                 _say("The script built no DistributedDataParallel model, so the report is empty.")
                 self._write(Report([]))  # An older file must not pass for this run's.
-            elif self._report_file is None and os.environ.get("WORLD_SIZE", "1") != "1" and not self._has_left_alone:
+            elif self._report_file is None and os.environ.get("WORLD_SIZE", "1") != "1" and not self._has_spoken:
                 _say("This rank built no DistributedDataParallel model and no sharded one, so nothing was patched.")
 
     def _wrapper_patched(self, wrapper: DistributedDataParallel) -> None:
         self._search.stop()
-        self._patched(wrapper)
+        self.follow(wrapper)
+
+    @never_compiled
+    def _stepped(self, *ignored: object) -> None:
+        rank, ranks = _place()
+        if ranks > 1 and not (self._has_spoken or self._has_wrapped):
+            self._has_spoken = True
+            if rank == 0:
+                _say(_UNWRAPPED.format(ranks=ranks))
 
     def _sharded_model_found(self, model: nn.Module) -> None:
         try:
             if not api.status(model).wrapped:
                 api.patch(model)
-        except GradPatchError as refusal:  # The script ran before gradpatch knew of such models, and must still run.
-            if not self._has_left_alone and (not dist.is_initialized() or dist.get_rank() == 0):
-                _say(f"This {type(model).__name__} is left alone. {refusal}")
-            self._has_left_alone = True
-            return
-        for root in registry.sharded_roots_in(model):
-            self._patched(root)
+        except GradPatchError as refusal:
+            return self.leave_alone(model, refusal)
+        self.follow(model)
 
-    def _patched(self, model: nn.Module) -> None:
-        self._coverage.add(model)
-        self._rank = dist.get_rank() if dist.is_initialized() else 0
+    def follow(self, model: nn.Module) -> None:
+        """Put a patched model in the report."""
+        for part in registry.sharded_roots_in(model) or [model]:
+            self._coverage.add(part)
+        if api.status(model).wrapped:
+            self._has_wrapped = True
+            self._step_hook.remove()
+        self._rank, _ = _place()
         if self._unsaved_in != os.getpid():
             self._unsaved_in = os.getpid()
             Finalize(None, self._save, exitpriority=0)  # Unlike atexit, it also runs in multiprocessing's forks.
@@ -130,5 +162,29 @@ def start_in_child() -> None:
         start(Options(**settings["options"]), settings["report"])
 
 
+def follow(model: nn.Module) -> None:
+    if _current is not None:
+        _current.follow(model)
+
+
+def leave_alone(subject: object, refusal: GradPatchError) -> None:
+    if _current is not None:
+        _current.leave_alone(subject, refusal)
+
+
+def explain(error: Exception) -> None:
+    """Give the cure for an error of torch's that only an edit of the script can avoid."""
+    if _NO_GRAPH in str(error):
+        _say(_NO_GRAPH_CURE)
+
+
+def _place() -> tuple[int, int]:
+    """This process's rank and the number of ranks, also if the script has made no process group."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(ranks)) if rank.isdecimal() and ranks.isdecimal() else (0, 1)
+
+
 def _say(message: str) -> None:
-    print(f"gradpatch run: {message}", file=sys.stderr)
+    sys.stderr.write(f"gradpatch run: {message}\n")  # In one write, so that two ranks cannot share a line.

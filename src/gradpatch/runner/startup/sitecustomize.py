@@ -11,18 +11,30 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+# Each imports torch. The frameworks' modules are those in `runner.frameworks.ENTRANCES`, which cannot be imported here.
+AWAITED = (
+    "torch",
+    "gradpatch",
+    "accelerate.accelerator",
+    "lightning.fabric.fabric",
+    "lightning_fabric.fabric",
+    "lightning.pytorch.trainer.trainer",
+    "pytorch_lightning.trainer.trainer",
+    "transformers.trainer",
+)
+
 
 class _StartAfterImport:
-    """An import hook that starts patching once the outermost import of torch or gradpatch has ended.
+    """An import hook that starts patching once the outermost import of an awaited module has ended.
 
-    It waits because either is of no use half loaded.
+    It waits because each is of no use half loaded.
     """
 
     def __init__(self) -> None:
         self._searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in ("torch", "gradpatch") or self._searching:
+        if name not in AWAITED or self._searching:
             return None
         self._searching = True
         try:

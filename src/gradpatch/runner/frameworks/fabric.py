@@ -1,0 +1,34 @@
+"""Lets `fabric.backward` take None or a constant, where an edited script would call `gradpatch.backward`."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradpatch import api
+from gradpatch.adapting.dropping import backward_or_drop
+from gradpatch.adapting.overrides import override
+
+# Fabric keeps none of its models alive, and neither does this.
+_models: "weakref.WeakKeyDictionary[Any, list[weakref.ref[nn.Module]]]" = weakref.WeakKeyDictionary()
+
+
+def around(fabric: Any, setup: Callable[[], Any]) -> Any:
+    result = setup()
+    if fabric not in _models:
+        override(fabric, "backward", partial(_backward, fabric), ExitStack())
+    _models.setdefault(fabric, []).append(weakref.ref(result[0] if isinstance(result, tuple) else result))
+    return result
+
+
+def _backward(fabric: Any, backward: Callable[..., None], tensor: Any, *args: Any, **kwargs: Any) -> None:
+    models = [model for one in _models[fabric] if (model := one()) is not None and api.status(model).patched]
+    if not models:
+        return backward(tensor, *args, **kwargs)
+    backward_or_drop(lambda: backward(tensor, *args, **kwargs), tensor, models, [])
+    if (scaler := getattr(fabric.strategy.precision, "scaler", None)) is not None:
+        scaler.scale(torch.zeros((), device=fabric.device))  # It cannot step until it has scaled something.
