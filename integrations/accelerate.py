@@ -71,7 +71,7 @@ class GradPatchPlugin(Adapter):
     ) -> nn.Module:
         prepared = prepare_model(model, device_placement=device_placement, evaluation_mode=evaluation_mode)
         frozen = not any(parameter.requires_grad for parameter in prepared.parameters())
-        if prepared not in self._models:
+        if prepared not in self._models and not (evaluation_mode and self._serves(prepared)):
             self._adopt(prepared, accelerator.num_processes, may_be_unwrapped=evaluation_mode or frozen)
         return prepared
 
@@ -84,10 +84,15 @@ class GradPatchPlugin(Adapter):
                     self._adopt(model, accelerator.num_processes, may_be_unwrapped=False)
         return prepared
 
+    def _serves(self, module: nn.Module) -> bool:
+        return any(part is module for model in self._models for part in model.modules())
+
     def _adopt(self, model: nn.Module, ranks: int, may_be_unwrapped: bool) -> None:
+        was_patched = status(model).patched
         self._patch(model)
         if ranks > 1 and may_be_unwrapped and not status(model).wrapped:
-            unpatch(model)
+            if not was_patched:
+                unpatch(model)
             self._unwrapped.append(model)
         else:
             self._follow(model, ranks, _CURE)

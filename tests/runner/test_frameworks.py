@@ -177,10 +177,16 @@ def test_the_scripts_own_adapter_or_options_win(tmp_path, framework, place, line
 
 
 def test_a_trainer_that_has_evaluated_first_does_not_train_apart(tmp_path):
-    results = run(tmp_path, edited(TRAINER, "LATE", "trainer.evaluate(data[:0])"))
+    results = run(tmp_path, edited(TRAINER, "LATE", "trainer.evaluate()"))
     if results == [0, 0]:  # Older releases wrap the model all the same.
         return assert_trained(tmp_path)
     assert all(isinstance(error, gradpatch.GradPatchError) and "evaluate()" in str(error) for error in results)
+
+
+def test_one_rank_may_prepare_the_inner_module_for_evaluation(tmp_path):
+    line = "accelerator.is_main_process and accelerator.prepare_model(net, evaluation_mode=True)"
+    assert run(tmp_path, edited(ACCELERATE, "LATE", line)) == [0, 0]
+    assert_trained(tmp_path)
 
 
 def test_one_process_is_served_and_reported(tmp_path):
