@@ -50,6 +50,18 @@ def test_every_rank_names_a_buffer_that_one_has_resized(how, culprit):
     on_reused_ranks(work, 3)
 
 
+def test_a_quantisation_observer_in_a_tower_that_one_rank_runs():
+    def work(rank):
+        net = Net()
+        net.tower = nn.Sequential(torch.ao.quantization.PerChannelMinMaxObserver(), nn.Linear(2, 2))
+        model = gradpatch.patch(DistributedDataParallel(net))
+        model(torch.ones(2, 2), rank == 0).backward()
+        with pytest.raises(gradpatch.GradPatchError, match=r"'tower\.0\.min_val' .* 2 elements on rank 0 and 0 on"):
+            model(torch.ones(2, 2))
+
+    on_reused_ranks(work)
+
+
 @pytest.mark.parametrize("when", ["in forward", "between steps", "and back"])
 def test_buffers_that_agree_by_the_broadcast_get_stock_ddps_values(when):
     def work(rank):

@@ -145,6 +145,19 @@ def test_a_log_after_a_first_batch_that_all_ranks_drop():
     assert on_ranks(work, seconds=30) == [figure(0, 1)] * 2
 
 
+def test_a_step_that_reads_its_log_back_on_one_rank_gets_it():
+    class Reading(Module):
+        def training_step(self, index):
+            self.log("figure", figure(self.global_rank, index), sync_dist=True)
+            if self.global_rank == 0:
+                read.append(self.trainer.callback_metrics["figure"].item())
+            return super().training_step(index)
+
+    read = []
+    means = [(figure(0, index) + figure(1, index)) / 2 for index in range(2, 8)]
+    assert on_ranks(lambda rank: fit(Reading()) and read, seconds=30) == [[figure(0, 0), figure(0, 1), *means], []]
+
+
 def test_a_loop_without_such_logs_agrees_on_them_only_once(monkeypatch):
     def work(rank):
         all_reduce, operations = dist.all_reduce, []

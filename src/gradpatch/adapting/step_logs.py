@@ -19,25 +19,32 @@ class _Log(NamedTuple):
     value: Tensor
     options: dict[str, Any]
 
+    @property
+    def as_metrics(self) -> dict[str, Tensor]:
+        return dict.fromkeys(
+            [self.name, f"{self.name}_step"] if self.options.get("on_epoch") else [self.name], self.value
+        )
+
 
 class StepLogs:
     """Holds back the logs that communicate at once, until the ranks have agreed on which there are.
 
     Agreeing takes a collective. So it ends with the first step in which no rank has dropped its batch, unless such a
-    log has been seen by then, and starts again when one is.
+    log has been seen by then, and starts again when one is. It ends for good if a step reads its own logs back.
     """
 
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self._strategy, self._results = trainer.strategy, trainer.fit_loop.epoch_loop._results
-        self._log_now = self._results.log
+        self._connector, self._log_now = trainer._logger_connector, self._results.log
         self._held: list[_Log] | None = None
-        self._in_step = self._in_use = self._dropped = False
+        self._in_step = self._in_use = self._dropped = self._are_read_back = False
         self._on_trial = True
         override(self._results, "log", torch.compiler.disable(self._log), undo)
+        override(self._results, "metrics", self._metrics, undo)
 
     def step_began(self) -> None:
         self._in_step, self._dropped = True, False
-        self._held = [] if self._in_use or self._on_trial else None
+        self._held = [] if (self._in_use or self._on_trial) and not self._are_read_back else None
 
     def note_loss(self, loss: Tensor | None) -> None:
         if self._on_trial and not (loss is not None and loss.requires_grad and may_reach_parameters(loss)):
@@ -49,9 +56,9 @@ class StepLogs:
         if held is None:
             return
         digest = zlib.crc32(repr([(log.hook, log.name) for log in held]).encode())
-        facts = torch.tensor([digest, -digest, self._dropped, len(held)], device=self._strategy.root_device)
-        dist.all_reduce(facts, dist.ReduceOp.MAX)
-        largest, negated_least, any_dropped, most_logs = facts.tolist()
+        mine = [digest, -digest, self._dropped, len(held), self._are_read_back]
+        dist.all_reduce(facts := torch.tensor(mine, device=self._strategy.root_device), dist.ReduceOp.MAX)
+        largest, negated_least, any_dropped, most_logs, self._are_read_back = facts.tolist()
         self._on_trial, self._in_use = bool(any_dropped), self._in_use or most_logs > 0
         alike = largest == -negated_least
         for log in held if alike else self._with_stand_ins(held):
@@ -71,8 +78,19 @@ class StepLogs:
         if self._in_step and on_all_ranks and communicates:
             self._in_use = True
             if self._held is not None:
-                return self._held.append(_Log(hook, name, value, options))
+                self._held.append(log := _Log(hook, name, value, options))
+                if not self._results:  # Lightning does not call `metrics` yet.
+                    self._connector._callback_metrics.update(log.as_metrics)
+                return
         log_now(hook, name, value, **options)
+
+    def _metrics(self, metrics: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Show the held logs in `callback_metrics`, with this rank's values, since the others may not be reading."""
+        shown = metrics(*args, **kwargs)
+        for log in self._held or ():
+            self._are_read_back = True
+            shown["callback"].update(log.as_metrics)
+        return shown
 
     def _with_stand_ins(self, held: list[_Log]) -> list[_Log]:
         """Every rank's logs in one order, with a neutral value for each that this rank has left out."""
