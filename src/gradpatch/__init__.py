@@ -1,6 +1,6 @@
 """Exact DistributedDataParallel training, whichever gradients are missing."""
 
-from gradpatch import hooks, testing
+from gradpatch import hooks, lockstep, testing
 from gradpatch.api import Status, backward, drop_batch, patch, report, status, unpatch
 from gradpatch.coverage.explain import explain
 from gradpatch.coverage.report import Report
@@ -21,6 +21,7 @@ __all__ = [
     "explain",
     "global_means",
     "hooks",
+    "lockstep",
     "patch",
     "report",
     "safety_loss",

@@ -18,6 +18,7 @@ class Message(Enum):
     SPARSE_SIZES = "say how large their sparse gradients are"
     BACKWARD_COLLECTIVE = "place a collective in backward"
     CHECKSUMS = "compare checksums"
+    BUFFER_SIZES = "compare the sizes of their buffers"
     LEARNING = "say what their gradients held"
     OUTSIDE_PARAMETERS = "list the parameters that they step outside the wrapper"
     EARLIER_RESULTS = "say whether they accumulate under join()"

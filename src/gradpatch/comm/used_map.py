@@ -12,7 +12,6 @@ from gradpatch.comm.messages import Words
 Counts = NDArray[np.uint16]
 _LANES = 4  # Four 16-bit counts travel in one int64, which every backend can sum.
 _RANK_FACTS = 8
-_MODEL_FACTS = 20
 _ROWS = 7
 _ALL_EQUAL_COUNTS = 16
 _AMOUNTS = 2
@@ -54,6 +53,10 @@ class ModelFact(IntEnum):
     WEIGHS_EACH = 17  # Its average needs each parameter's own sum of weights.
     OPTIMIZED = 18  # Some optimizer has stepped since it was patched.
     LOOK_WAITS = 19  # Reading what its gradients held would wait for a GPU.
+    RESIZED_BUFFER = 20  # One of its buffers has changed size on this rank.
+
+
+_MODEL_FACTS = len(ModelFact)
 
 
 class AllEqual:

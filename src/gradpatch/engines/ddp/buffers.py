@@ -6,8 +6,6 @@ A rank says in the used map that it has resized one, so a step that resizes none
 import hashlib
 import logging
 import time
-from collections.abc import Collection, Mapping
-from typing import Any, cast
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -15,14 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from gradpatch._torch import ddp
 from gradpatch.comm.control import ControlGroup
 from gradpatch.comm.messages import Message
-from gradpatch.comm.used_map import ModelFact, ModelMap, UsedMap
-from gradpatch.engines.ddp.reduction import DDPReduction
 from gradpatch.errors import GradPatchError, some_of
-from gradpatch.step.engine import Engine
 
 Sizes = dict[str, int]
 
-_RESIZED = len(ModelFact)  # The first of the used map's spare facts.
 _PATIENCE, _POLL = 10.0, 0.002  # In seconds.
 _CURE = (
     "DDP broadcasts the buffers in forward, and needs the same sizes on every rank. Give them their final size before "
@@ -42,8 +36,8 @@ class BufferSizes:
         self._store: dist.Store | None = None
         self.resized_anywhere = False  # The used map has said so, and thus all ranks know.
 
-    def resized_here(self, wrapper: DistributedDataParallel) -> bool:
-        if (glance := self._glance()) != self._glanced:
+    def resized_here(self, wrapper: DistributedDataParallel | None) -> bool:
+        if wrapper is not None and (glance := self._glance()) != self._glanced:
             self._glanced, self._resized = glance, ddp.buffer_sizes(wrapper) != self._agreed
         return self._resized
 
@@ -59,7 +53,7 @@ class BufferSizes:
         return [buffer.numel() for table in self._tables for buffer in table.values() if buffer is not None]
 
     def _require_equal(self, sizes: Sizes) -> None:
-        first, *others = self._control.gather(Message.CHECKSUMS, sizes)
+        first, *others = self._control.gather(Message.BUFFER_SIZES, sizes)
         for rank, theirs in enumerate(others, 1):
             if names := _differing(first, theirs):
                 more = f" So do {some_of(names[1:])}." if names[1:] else ""
@@ -95,20 +89,3 @@ class BufferSizes:
 
 def _differing(one: Sizes, other: Sizes) -> list[str]:
     return [name for name in {**one, **other} if one.get(name, 0) != other.get(name, 0)]
-
-
-class ReductionWithBuffers(DDPReduction):
-    """Also tells all ranks whether any of them has resized a model's buffers."""
-
-    def describe(self, wanted: Collection[Engine], used_map: UsedMap, parts: Mapping[Engine, ModelMap]) -> None:
-        super().describe(wanted, used_map, parts)
-        self._parts = cast("Mapping[Any, ModelMap]", parts)
-        for engine, part in self._parts.items():
-            if (wrapper := engine.wrapper()) is not None and engine.buffers.resized_here(wrapper):
-                part.facts[_RESIZED] = 1
-
-    def check(self, used_map: UsedMap, due: Mapping[Engine, ModelMap]) -> None:
-        for engine, part in self._parts.items():
-            if part.facts[_RESIZED]:
-                engine.buffers.resized_anywhere = True
-        super().check(used_map, due)

@@ -18,9 +18,10 @@ from gradpatch.comm.gloo import recent_work
 from gradpatch.comm.stalls.position import Wait
 from gradpatch.engines.ddp import refusals
 from gradpatch.engines.ddp.broadcast import broadcast_gradients
-from gradpatch.engines.ddp.buffers import BufferSizes, ReductionWithBuffers
+from gradpatch.engines.ddp.buffers import BufferSizes
 from gradpatch.engines.ddp.comm_hook import CommHook
 from gradpatch.engines.ddp.reducer import Reducer
+from gradpatch.engines.ddp.reduction import DDPReduction
 from gradpatch.engines.ddp.wrapper import ForwardHook, restore_flags, restore_reducer, retire_flags
 from gradpatch.grads.checksums import Checksums
 from gradpatch.grads.local import LocalGradients
@@ -54,7 +55,7 @@ class DDPEngine(Engine):
         table = ParameterTable(wrapper.module, {name.removeprefix(".") for name in wrapper.parameters_to_ignore})
         reached, ended = weakly(self._backward_reached_parameter), weakly(self._backward_ended)
         gradients = LocalGradients(table, hold_nodes=True, on_task=reached, on_backward_end=ended)
-        group = group_state_of(wrapper.process_group, wrapper.device, ReductionWithBuffers)
+        group = group_state_of(wrapper.process_group, wrapper.device, DDPReduction)
         super().__init__(gradients, options, group)
         self.buffers = BufferSizes(wrapper, group.control)
         self.reducer = Reducer(wrapper, gradients, self.group.control)

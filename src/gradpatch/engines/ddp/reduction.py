@@ -30,6 +30,7 @@ class DDPReduction:
         }
         self._early = EarlyBuckets(group, self._passes, hold)
         self._graph: list[Any] = []
+        self._parts: Mapping[Engine, ModelMap] = {}
         self._separated = False
 
     @property
@@ -46,6 +47,7 @@ class DDPReduction:
 
     def describe(self, wanted: Collection[Engine], used_map: UsedMap, parts: Mapping[Engine, ModelMap]) -> None:
         self._early.send_the_rest(wanted)
+        self._parts = parts
         after_backward, joined = not used_map.facts.any(), used_map.facts[RankFact.JOINED]
         used_map.facts[RankFact.SAW_COLLECTIVE] = self._early.saw_collective
         for engine in self._engines:
@@ -54,10 +56,15 @@ class DDPReduction:
                 part.facts[ModelFact.HOOKED] = (hook := engine.reducer.hook) is not None
                 part.facts[ModelFact.LOCAL_SGD] = hook is not None and hook.keeps_gradients_local
                 part.facts[ModelFact.SKIPS_BROADCAST] = not (engine.broadcasts_buffers or joined)
+                part.facts[ModelFact.RESIZED_BUFFER] = engine.buffers.resized_here(engine.wrapper())
         if not self._control.is_separate:
             self._wait_for_comm_hooks()
 
     def check(self, used_map: UsedMap, due: Mapping[Engine, ModelMap]) -> None:
+        for engine in self._engines:
+            engine.buffers.resized_anywhere |= engine in self._parts and bool(
+                self._parts[engine].facts[ModelFact.RESIZED_BUFFER]
+            )
         if used_map.facts[RankFact.SAW_COLLECTIVE] and self._early.sent:
             self._require_collective_in_one_place()
         for engine in self._engines:
