@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradpatch
 from gradpatch.hooks import MaskedAverageState, masked_average_hook
+from support.collectives import record_collectives
 from support.loops import CATALOGUE
 from support.pool import on_reused_ranks
 from support.ranks import assert_replicas_equal
@@ -46,6 +47,20 @@ def test_compression_is_applied(register, before):
 
     wrap = with_hook(register, before)
     Training(Layers("t a b c"), step, wrap=wrap, dtype=torch.float32, tolerance=3e-3).check("contributors")
+
+
+def test_idle_parameters_do_not_travel_through_a_hook_that_keeps_no_state():
+    def work(rank):
+        model, _ = patched_layers()
+        fp16(model)
+        log = record_collectives()
+        for step in range(4):
+            log.clear()
+            model.zero_grad()
+            loss_of(model, "t" + "ab"[step % 2] * rank, rank).backward()
+        return sum(elements for _, elements, dtype in log if dtype == torch.float16), model.module.c[0].bias.grad
+
+    assert on_reused_ranks(work) == [(2 * 30, None)] * 2
 
 
 @pytest.mark.parametrize("average", AVERAGES)

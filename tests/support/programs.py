@@ -17,6 +17,11 @@ from support.collectives import record_collectives
 from support.reference import AVERAGES, WIDTH, Layers, Training, size_of
 
 
+def own_hook(group, bucket):
+    """As far as gradpatch knows, it may keep state."""
+    return allreduce_hook(group, bucket)
+
+
 @dataclass
 class Block:
     kind: str  # plain, reentrant, nonreentrant, nested or sparse
@@ -43,7 +48,7 @@ class Program:
     buffers: bool
     bucket_cap_mb: float
     ddp_flag: str | None
-    comm_hook: bool
+    comm_hook: str | None
     overlap: bool
     weights: list[float] | None  # What each pass draws its batch weight from.
     broadcast_bytes: int  # These models are tiny, so the size that is worth a broadcast is drawn too.
@@ -78,7 +83,7 @@ class Program:
         flags = {self.ddp_flag: True} if self.ddp_flag else {}
         model = DistributedDataParallel(module, process_group=group, bucket_cap_mb=self.bucket_cap_mb, **flags)
         if self.comm_hook:
-            model.register_comm_hook(group, allreduce_hook)
+            model.register_comm_hook(group, allreduce_hook if self.comm_hook == "torchs" else own_hook)
         return gradpatch.patch(model, overlap=self.overlap, **options)
 
     @staticmethod
@@ -171,7 +176,7 @@ programs = st.builds(
     buffers=st.booleans(),
     bucket_cap_mb=st.sampled_from([1e-5, 3e-4, 1e-3, 1e-3, 25]),
     ddp_flag=st.sampled_from([None, "find_unused_parameters", "static_graph", "gradient_as_bucket_view"]),
-    comm_hook=st.sampled_from([False, False, True]),
+    comm_hook=st.sampled_from([None, None, None, "torchs", "own"]),
     overlap=st.sampled_from([True, True, True, False]),
     weights=st.sampled_from([None, None, [1, 2, 40], [0, 0, 3, 7], [0, 1e-3, 0.7, 2**53]]),
     broadcast_bytes=st.sampled_from([1, 400, 1 << 20]),

@@ -67,3 +67,17 @@ def connect_gloo(group: dist.ProcessGroup, prefix: str, timeout: datetime.timede
     """A gloo group of the same ranks as `group`. `new_group` would need a call from every rank of the job."""
     store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
     return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+
+
+class CollectiveWatch:
+    """Notices when one of some process groups starts a collective."""
+
+    def __init__(self, counters: list[Callable[[], int]]) -> None:
+        self._counters = counters
+        self.reset()
+
+    def reset(self) -> None:
+        self._counts = [counter() for counter in self._counters]
+
+    def saw_one(self) -> bool:
+        return self._counts != [counter() for counter in self._counters]

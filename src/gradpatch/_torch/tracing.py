@@ -60,3 +60,11 @@ def in_function_forward() -> bool:
 def function_behind(node: Any) -> type | None:
     """The `autograd.Function` that made this node, if one did."""
     return getattr(type(node), "_forward_cls", None)
+
+
+def is_checkpoint(function: type) -> bool:
+    """Whether this Function is a reentrant checkpoint, judged by its name.
+
+    DeepSpeed, Megatron and FairScale have checkpoints of their own, all with that word in the name.
+    """
+    return "checkpoint" in function.__name__.lower()

@@ -15,6 +15,7 @@ class Message(Enum):
     MODEL_CHOICE = "start a backward and say which models it reaches"
     USED_MAP = "finish a backward, or step without one, and say which parameters got gradients"
     BUCKET_ORDER = "agree on the order of the buckets"
+    BUCKET_PLACES = "start a backward and place its buckets among its collectives"
     SPARSE_SIZES = "say how large their sparse gradients are"
     BACKWARD_COLLECTIVE = "place a collective in backward"
     CHECKSUMS = "compare checksums"

@@ -23,7 +23,7 @@ class RankFact(IntEnum):
     """What a rank says about itself."""
 
     FAILED = 0  # Its backward ended in an exception.
-    SAW_COLLECTIVE = 1  # The model's own backward made a collective.
+    SAW_COLLECTIVE = 1  # The model's own backward made a collective that gives the buckets no fixed place.
     STEPPING = 2  # It came from optimizer.step(), without a backward.
     JOINED = 3  # It has run out of data under join().
     PASSING = 4  # It came from a forward, only to release the ranks that have run out of data.
@@ -54,6 +54,7 @@ class ModelFact(IntEnum):
     OPTIMIZED = 18  # Some optimizer has stepped since it was patched.
     LOOK_WAITS = 19  # Reading what its gradients held would wait for a GPU.
     RESIZED_BUFFER = 20  # One of its buffers has changed size on this rank.
+    ANCHORED = 21  # Its backward makes collectives, among which the buckets can have fixed places.
 
 
 _MODEL_FACTS = len(ModelFact)

@@ -106,12 +106,15 @@ class ArrivalLog:
         self.read_at, self._read = NEVER, read
         self.task, self._on_task = NO_TASK, on_task
 
+    def flush(self) -> None:
+        self._read(False)
+
     def node_hook(self, index: int, parameter: Tensor) -> NodeHook:
         marks, reached, order, on_task = self.marks, self.reached, self.order, self._on_task
 
         def arrived(_: Any, gradients: tuple[Any, ...]) -> None:
             if on_task is not None and current_task() != self.task:
-                self._read(False)  # What has arrived belongs to the task before this one.
+                self.flush()  # What has arrived belongs to the task before this one.
                 self.task = current_task()
                 on_task()
             if gradients[0] is None:

@@ -20,7 +20,7 @@ from gradpatch.step import handover, refusals, sharing
 from gradpatch.step.averaging import Divisor
 from gradpatch.step.engine import Engine, SyncResult
 from gradpatch.step.group_sync import GroupSync
-from gradpatch.step.groups import GroupState, distributed_engines, group_states
+from gradpatch.step.groups import GroupState, Overlap, distributed_engines, group_states
 from gradpatch.step.state import Phase, in_peers_backward, skipped_forward
 
 _INTERRUPTED = (
@@ -54,7 +54,8 @@ class Synchronisation:
         if engine.group not in self._syncs:
             handover.settle(engine.group, handover.Arrival.MOVED_ON)
             sync = self._syncs[engine.group] = GroupSync(engine.group, self._hold)
-            self.left_no_trace &= len(engine.group.slots) == 1 and not sync.reduction.serves_peers
+            opens_with_message = engine.group.sole_overlap in (None, Overlap.PLACED)
+            self.left_no_trace &= not (opens_with_message or sync.reduction.serves_peers)
         if wanted:
             self._syncs[engine.group].want(engine)
         if engine.running_sync is not self:

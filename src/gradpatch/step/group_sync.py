@@ -1,6 +1,6 @@
 """One synchronisation of one group. All ranks run its collectives in this order:
 
-1. with several models, the choice of those that this backward reaches;
+1. with several models, the choice of those that this backward reaches; with one that communicates, the places;
 2. the gradients that may leave while backward runs;
 3. the used map;
 4. for each model that is due, the rest of its gradients;
@@ -70,7 +70,7 @@ class GroupSync:
             self.reduction.check(used_map, due)
             for slot, part in slots:
                 agreement.require_exact_average(used_map, part, slot.engine, control)
-                _review_overlap(slot, part, used_map, completed=not failed)
+                _review_overlap(slot, part, used_map, control.size, completed=not failed)
             for engine, part in () if failed else due.items():
                 self._weighings[engine].check(part, any_joined=bool(facts[RankFact.JOINED]))
             self._drop(due, failed) if failed else self._average(due, int(facts[RankFact.JOINED]))
@@ -204,8 +204,8 @@ def _weighing(engine: Engine, group: GroupState, wanted: set[Engine], stepping: 
     )
 
 
-def _review_overlap(slot: ModelSlot, part: ModelMap, used_map: UsedMap, completed: bool) -> None:
+def _review_overlap(slot: ModelSlot, part: ModelMap, used_map: UsedMap, ranks: int, completed: bool) -> None:
     if used_map.facts[RankFact.SAW_COLLECTIVE]:
         slot.overlap = Overlap.OFF
     elif slot.overlap is Overlap.ON_TRIAL and completed and part.used.any():
-        slot.overlap = Overlap.ON
+        slot.overlap = {0: Overlap.ON, ranks: Overlap.PLACED}.get(int(part.facts[ModelFact.ANCHORED]), Overlap.ON_TRIAL)

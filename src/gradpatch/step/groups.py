@@ -30,7 +30,8 @@ class Overlap(Enum):
     """Whether a model's gradients may leave before the used map."""
 
     OFF = auto()
-    ON_TRIAL = auto()  # Not before a whole backward has shown no collective of the model's own.
+    ON_TRIAL = auto()  # Not before a whole backward has shown which collectives the model makes itself.
+    PLACED = auto()  # Only at places among those collectives, on which the ranks agree as backward begins.
     ON = auto()
 
 
@@ -77,6 +78,11 @@ class GroupState:
     @property
     def engines(self) -> list[Engine]:
         return [engine for slot in self.slots if (engine := slot.engine) is not None]
+
+    @property
+    def sole_overlap(self) -> Overlap | None:
+        """That of the only model, if there is only one."""
+        return self.slots[0].overlap if len(self.slots) == 1 else None
 
     def training_ranks(self) -> int:
         """How many ranks have not run out of data."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradpatch._torch.tracing import in_function_forward
+from gradpatch._torch.tracing import in_function_forward, is_checkpoint
 from gradpatch.coverage.causes import Site
 from gradpatch.coverage.tracing.numbers import Numbers
 from gradpatch.coverage.tracing.operations import tensors_in
@@ -60,14 +60,6 @@ class _Switch(NamedTuple):
     owner: int
     enabled: bool
     site: Site | None
-
-
-def is_checkpoint(function: type) -> bool:
-    """Whether this Function is a reentrant checkpoint, judged by its name.
-
-    DeepSpeed, Megatron and FairScale have checkpoints of their own, all with that word in the name.
-    """
-    return "checkpoint" in function.__name__.lower()
 
 
 class StackReader:

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradpatch._torch.tracing import SIDE_BY_SIDE_NODES, function_behind
+from gradpatch._torch.tracing import SIDE_BY_SIDE_NODES, function_behind, is_checkpoint
 from gradpatch.coverage.causes import DETACHED, Finding, Site
 from gradpatch.coverage.tracing.flow import Edge, Flow
-from gradpatch.coverage.tracing.frames import is_checkpoint
 
 
 @dataclass

@@ -25,6 +25,7 @@ _HOOKS_WITHOUT_FP16 = (
     powerSGD_hook,
     batched_powerSGD_hook,
 )
+_STATELESS = (default_hooks.allreduce_hook, default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
 _BUILT_IN = {"ALLREDUCE": default_hooks.allreduce_hook, "FP16_COMPRESS": default_hooks.fp16_compress_hook}
 
 
@@ -64,6 +65,8 @@ class CommHook:
         self.function, self._state = function, state
         # Another hook may start collectives from its own threads, which would look like the model's.
         self.starts_collectives_at_once = (module := str(getattr(function, "__module__", ""))).startswith("torch.")
+        self.starts_collectives_late = False  # It has been seen to.
+        self.may_keep_state = function not in _STATELESS
         self.keeps_range = function in _HOOKS_WITHOUT_FP16
         self.keeps_gradients_local = module.endswith(_LOCAL_HOOKS)
 

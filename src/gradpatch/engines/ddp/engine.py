@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradpatch._torch import ddp
-from gradpatch._torch.autograd import NO_TASK, accumulates_everywhere, current_task
+from gradpatch._torch.autograd import NO_TASK, accumulates_everywhere, current_task, will_execute
 from gradpatch._torch.dynamo import uncompiled
 from gradpatch._torch.required import require_known_torch
 from gradpatch._torch.tensors import base_of, versions_kept
 from gradpatch.comm.gloo import recent_work
 from gradpatch.comm.stalls.position import Wait
 from gradpatch.engines.ddp import refusals
+from gradpatch.engines.ddp.anchors import Anchors
 from gradpatch.engines.ddp.broadcast import broadcast_gradients
 from gradpatch.engines.ddp.buffers import BufferSizes
 from gradpatch.engines.ddp.comm_hook import CommHook
@@ -58,7 +59,7 @@ class DDPEngine(Engine):
         group = group_state_of(wrapper.process_group, wrapper.device, DDPReduction)
         super().__init__(gradients, options, group)
         self.buffers = BufferSizes(wrapper, group.control)
-        self.reducer = Reducer(wrapper, gradients, self.group.control)
+        self.reducer = Reducer(wrapper, gradients, group.control, Anchors(weakly(self._backward_reached_anchor)))
         self.wrapper, self._on_outdated = weakref.ref(wrapper), on_outdated
         self._module = wrapper.module  # The table holds it weakly, and the user may give the wrapper another.
         self._unread_hook_name = ""
@@ -66,7 +67,8 @@ class DDPEngine(Engine):
         self._handles: list[Any] = []
         self._output_handles: list[Any] = []
         self._trainable = [parameter for parameter in table.parameters if parameter.requires_grad]
-        self._has_sync_batch_norm = any(isinstance(part, nn.SyncBatchNorm) for part in wrapper.modules())
+        # It makes no collective in eval mode, so a first step may not show any.
+        self.has_sync_batch_norm = any(isinstance(part, nn.SyncBatchNorm) for part in wrapper.modules())
         equalised = set(map(id, ddp.parameters_at_wrapping(wrapper)))
         newer = [parameter for parameter in table.parameters if id(parameter) not in equalised]
         self._description = {
@@ -128,7 +130,7 @@ class DDPEngine(Engine):
             restore_reducer(wrapper, self._trainable)
 
     def _first_overlap(self) -> Overlap:
-        return Overlap.ON_TRIAL if self.options.overlap and not self._has_sync_batch_norm else Overlap.OFF
+        return Overlap.ON_TRIAL if self.options.overlap else Overlap.OFF
 
     # The engine protocol
 
@@ -245,6 +247,9 @@ class DDPEngine(Engine):
                     self._hook_outputs(output, weakly(self._local_backward_reached_output))
             elif torch.is_grad_enabled():
                 self._hook_outputs(output, weakly(self._backward_reached_output))
+            if torch.is_grad_enabled() and self.group.sole_overlap in (Overlap.ON_TRIAL, Overlap.PLACED):
+                tensors = (leaf for leaf in leaves_in(output) if isinstance(leaf, Tensor))
+                self.reducer.anchors.find([tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None])
         finally:
             self.state.forward_ended(grad=torch.is_grad_enabled(), no_sync=self.in_no_sync)
 
@@ -261,6 +266,11 @@ class DDPEngine(Engine):
 
     def _backward_reached_output(self) -> None:
         coordinator.backward_reached_output(self)
+
+    def _backward_reached_anchor(self) -> None:
+        """Start the synchronisation that a parameter would start later, since the other ranks may wait for this one."""
+        if self.state.armed and accumulates_everywhere() and any(will_execute(self.gradients.arrivals.nodes)):
+            coordinator.backward_reached_output(self)
 
     def _local_backward_reached_output(self) -> None:
         if accumulates_everywhere():

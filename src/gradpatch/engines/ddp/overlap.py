@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from gradpatch._torch.c10d import backend_of, collective_counters, live_groups
+from gradpatch._torch.c10d import CollectiveWatch, backend_of, collective_counters, live_groups
 from gradpatch.comm.messages import Message
+from gradpatch.engines.ddp.places import Places
 from gradpatch.engines.ddp.ready_order import Readiness
+from gradpatch.engines.ddp.reducer import Reducer
 from gradpatch.engines.ddp.reducer_pass import ReducerPass
 from gradpatch.step.engine import Engine
 from gradpatch.step.groups import GroupState, Overlap
@@ -18,7 +20,7 @@ class EarlyBuckets:
 
     def __init__(self, group: GroupState, passes: dict[Engine, ReducerPass], hold: bool) -> None:
         self.sent = 0
-        self.saw_collective = False
+        self.saw_collective = False  # One of the model's own, and not in an anchor.
         self.sent_before_collective: int | None = None  # Only for one on a group that carries buckets.
         self._group, self._passes, self._hold = group, passes, hold
         self._sent_all = False
@@ -26,11 +28,24 @@ class EarlyBuckets:
         self._queue: deque[Engine] | None = None
         self._choice_is_in: Callable[[bool], bool] | None = None
         self._choice = np.zeros((len(group.slots), 2), np.int64)
-        self._ours, self._others = _CollectiveWatch([]), _CollectiveWatch([])
+        self._ours, self._others = CollectiveWatch([]), CollectiveWatch([])
+        self._places: Places | None = None
 
     @property
     def started(self) -> bool:
         return self._queue is not None or self._choice_is_in is not None
+
+    @property
+    def has_sent(self) -> bool:
+        return self.sent > 0 or (self.started and self._is_placed)
+
+    @property
+    def passed_anchor(self) -> bool:
+        return self._places is not None and self._places.passed > 0
+
+    @property
+    def _is_placed(self) -> bool:
+        return self._group.sole_overlap is Overlap.PLACED
 
     def start_in_backward(self, wanted: Collection[Engine]) -> None:
         reducers = [reducer_pass.reducer for reducer_pass in self._passes.values()]
@@ -38,8 +53,10 @@ class EarlyBuckets:
         device, groups = reducers[0].layouts.devices[0], {reducer.process_group for reducer in reducers}
         counters = collective_counters(groups, device)
         others = [g for g in live_groups() if g not in groups and backend_of(g, device) == self._group.backend]
-        self._ours, self._others = _CollectiveWatch(counters), _CollectiveWatch(collective_counters(others, device))
+        self._ours, self._others = CollectiveWatch(counters), CollectiveWatch(collective_counters(others, device))
         self._hold |= len(counters) < len(groups) or len(devices) > 1  # Several devices mean several threads.
+        if self._group.sole_overlap in (Overlap.ON_TRIAL, Overlap.PLACED):
+            self._follow_anchors(reducers[0])
         for engine, reducer in zip(self._passes, reducers):
             readiness = self._readiness[engine] = reducer.follow_backward()
             readiness.on_ready = None if self._hold else self._send_ready
@@ -49,6 +66,8 @@ class EarlyBuckets:
     def stop_following(self) -> None:
         for readiness in self._readiness.values():
             readiness.stop()
+        for reducer_pass in self._passes.values():
+            reducer_pass.reducer.anchors.listener = None
 
     def send_the_rest(self, wanted: Collection[Engine]) -> None:
         if self._sent_all:  # The used map is being exchanged again.
@@ -57,16 +76,48 @@ class EarlyBuckets:
         self._look_for_collectives()
         for readiness in self._readiness.values():
             readiness.update_ready_order()
+            if self._places is not None:
+                self._places.learn(readiness.arrivals)
         if not self.started:
+            for reducer in (reducer_pass.reducer for reducer_pass in self._passes.values() if self._is_placed):
+                Places(reducer.earliest_places).agree(self._group.control, None, reducer.buckets)
             self._choose_models(wanted)
         for engine in self._agreed_queue(block=True) or ():
             while self._passes[engine].has_unsent_buckets:
                 self._passes[engine].send_next_bucket()
                 self.sent += 1
 
+    def before_anchor(self) -> None:
+        self._look_for_collectives()
+        if self._hold or not self._is_placed or self.saw_collective:
+            return
+        ((engine, reducer_pass),) = self._passes.items()
+        while reducer_pass.has_unsent_buckets and self._is_in_place(reducer_pass):
+            self._readiness[engine].order_this_stream()
+            self._send_next(reducer_pass)
+
+    def after_anchor(self, may_anchor: bool) -> bool:
+        communicated = self._ours.saw_one() or self._others.saw_one()
+        if may_anchor and self._places is not None:
+            (readiness,) = self._readiness.values()
+            self._places.anchor_passed(communicated, readiness.count)
+            self._forget_collectives()
+        return communicated
+
+    def _follow_anchors(self, reducer: Reducer) -> None:
+        self._places, reducer.anchors.listener = Places(reducer.earliest_places), self
+        if self._is_placed:
+            is_sure = not self._hold and not (reducer.hook is not None and reducer.hook.starts_collectives_late)
+            signature = reducer.anchors.signature() if is_sure else None
+            self._hold = not self._places.agree(self._group.control, signature, reducer.buckets)
+            self._forget_collectives()
+
+    def _is_in_place(self, reducer_pass: ReducerPass) -> bool:
+        return self._places is None or self._places.has_come(reducer_pass.sent_early)
+
     def _choose_models(self, reached: Collection[Engine]) -> None:
         slots, control = self._group.slots, self._group.control
-        any_overlaps = any(slot.overlap is Overlap.ON for slot in slots)
+        any_overlaps = self._is_placed or any(slot.overlap is Overlap.ON for slot in slots)
         if len(slots) > 1 and control.is_separate and any_overlaps:
             # Ranks may reach different models, and must settle on one list before any bucket leaves.
             self._choice[:] = [(slot.engine in reached, slot.engine is None) for slot in slots]
@@ -92,17 +143,25 @@ class EarlyBuckets:
                 queue.popleft()
                 continue
             self._look_for_collectives()
-            hook = reducer_pass.reducer.hook
-            ready = self._readiness[queue[0]].is_ready(reducer_pass.sent_early, may_guess=hook is None)
-            if not ready or self.saw_collective:
+            keeps_state = reducer_pass.reducer.hook_keeps_state
+            ready = self._readiness[queue[0]].is_ready(reducer_pass.sent_early, may_guess=not keeps_state)
+            if not ready or self.saw_collective or not self._is_in_place(reducer_pass):
                 return
-            reducer_pass.send_next_bucket()
-            self.sent += 1
-            if hook is not None and not hook.starts_collectives_at_once:
-                self._ours = _CollectiveWatch([])
+            self._send_next(reducer_pass)
+
+    def _send_next(self, reducer_pass: ReducerPass) -> None:
+        reducer_pass.send_next_bucket()
+        self.sent += 1
+        if (hook := reducer_pass.reducer.hook) is None:
             self._ours.reset()
-            if hook is not None:  # It may have a group of its own.
-                self._others = _CollectiveWatch([])
+        elif hook.starts_collectives_at_once or self._places is not None:
+            self._forget_collectives()  # It may have a group of its own.
+        else:  # What its threads start would look like the model's.
+            self._ours = self._others = CollectiveWatch([])
+
+    def _forget_collectives(self) -> None:
+        self._ours.reset()
+        self._others.reset()
 
     def _may_pack_on_this_stream(self) -> bool:
         """Whether the running hook's stream has waited for all that was written into the gradients so far."""
@@ -114,17 +173,3 @@ class EarlyBuckets:
         if self.sent_before_collective is None and self._ours.saw_one():
             self.sent_before_collective = self.sent
         self.saw_collective = self.sent_before_collective is not None or self._others.saw_one() or self.saw_collective
-
-
-class _CollectiveWatch:
-    """Notices when one of some process groups starts a collective."""
-
-    def __init__(self, counters: list[Callable[[], int]]) -> None:
-        self._counters = counters
-        self.reset()
-
-    def reset(self) -> None:
-        self._counts = [counter() for counter in self._counters]
-
-    def saw_one(self) -> bool:
-        return self._counts != [counter() for counter in self._counters]

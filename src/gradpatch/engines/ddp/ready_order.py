@@ -14,6 +14,11 @@ from gradpatch.grads.arrivals import NEVER, Arrivals
 _ORDER_SCALE = 1 << 30
 
 
+def stream_on(device: torch.device) -> Any:
+    current_stream = getattr(torch.get_device_module(device.type), "current_stream", None)
+    return current_stream(device) if current_stream else None
+
+
 class ReadyOrder:
     """What this rank has learned about the order, number and streams of the arrivals in its backward passes."""
 
@@ -25,6 +30,7 @@ class ReadyOrder:
         self.arrival: NDArray[np.int64] = np.full(count, -1, np.int64)
         self.last_arrivals: list[int] = []
         self.stream_of: dict[int, Any] = {}  # The stream on which each parameter's node runs, if it has one.
+        self.streams: set[Any] = set()  # All of those.
         self.stream_unknown: set[int] = set()
         self.forget_streams()
 
@@ -33,10 +39,9 @@ class ReadyOrder:
         self.stream_unknown = {index for index, device in enumerate(self.devices) if device.type != "cpu"}
 
     def note_stream(self, index: int) -> None:
-        device = self.devices[index]
         self.stream_unknown.discard(index)
-        current_stream = getattr(torch.get_device_module(device.type), "current_stream", None)
-        self.stream_of[index] = current_stream(device) if current_stream else None
+        self.stream_of[index] = stream_on(self.devices[index])
+        self.streams.add(self.stream_of[index])
 
     @staticmethod
     def completed(arrival: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -65,7 +70,7 @@ class Readiness:
         self._waiting: list[int] = waiting.tolist()
         self._furthest = -1
         self._stream_missed = False
-        self._arrivals: list[int] = []
+        self.arrivals: list[int] = []
         self._hidden: list[int] = []
         # A guess may fall due at any arrival, and a stream can be read only in the parameter's own hook.
         self._watchful = bool(learned.hidden_arrivals.any()) or any(self._announced[i] for i in learned.stream_unknown)
@@ -75,6 +80,18 @@ class Readiness:
     @property
     def reaches_model(self) -> bool:
         return any(self._announced)
+
+    @property
+    def count(self) -> int:
+        """How many gradients have arrived."""
+        return len(self.arrivals) + len(self._hooks.log.order)
+
+    def order_this_stream(self) -> None:
+        """Let a bucket be packed in another node's hook. Only gradients from another stream make the host wait."""
+        self._hooks.log.flush()
+        learned, device = self._learned, self._learned.devices[0]
+        if device.type != "cpu" and (self._stream_missed or learned.streams - {stream_on(device)}):
+            torch.get_device_module(device.type).synchronize(device)
 
     def stop(self) -> None:
         self.on_ready = None
@@ -86,7 +103,7 @@ class Readiness:
         """Take in the arrivals since the last call, and sleep until a bucket can next be complete."""
         log, learned = self._hooks.log, self._learned
         due, waiting, bucket_of = self._due, self._waiting, self._bucket_of
-        self._arrivals += log.order
+        self.arrivals += log.order
         if log.task != self._task:
             self._hidden += log.order
         for index in learned.stream_unknown.intersection(log.order):
@@ -116,12 +133,12 @@ class Readiness:
 
     def update_ready_order(self) -> None:
         learned = self._learned
-        if self._arrivals and self._arrivals != learned.last_arrivals:
-            learned.last_arrivals = self._arrivals
-            learned.arrival[self._arrivals] = np.arange(len(self._arrivals)) * (_ORDER_SCALE // len(self._arrivals))
+        if self.arrivals and self.arrivals != learned.last_arrivals:
+            learned.last_arrivals = self.arrivals
+            learned.arrival[self.arrivals] = np.arange(len(self.arrivals)) * (_ORDER_SCALE // len(self.arrivals))
         if self._hidden:
             counts = np.bincount(self._hidden, minlength=len(self._due))
             np.maximum(learned.hidden_arrivals, counts, out=learned.hidden_arrivals)
         # A parameter that came directly and not through a checkpoint is no longer waited for there.
-        if len(self._hidden) < len(self._arrivals) and learned.hidden_arrivals.any():
-            learned.hidden_arrivals[np.setdiff1d(self._arrivals, self._hidden)] = 0
+        if len(self._hidden) < len(self.arrivals) and learned.hidden_arrivals.any():
+            learned.hidden_arrivals[np.setdiff1d(self.arrivals, self._hidden)] = 0

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradpatch.comm.control import ControlGroup
 from gradpatch.comm.messages import Message
+from gradpatch.engines.ddp.anchors import Anchors
 from gradpatch.engines.ddp.bucket import Bucket
 from gradpatch.engines.ddp.comm_hook import CommHook
 from gradpatch.engines.ddp.layouts import Layouts
@@ -21,11 +22,14 @@ from gradpatch.safety import sparse_weights
 class Reducer:
     """Does the work of DDP's reducer, with buckets of its own. Each synchronisation uses it through a `ReducerPass`."""
 
-    def __init__(self, wrapper: DistributedDataParallel, gradients: LocalGradients, control: ControlGroup) -> None:
+    def __init__(
+        self, wrapper: DistributedDataParallel, gradients: LocalGradients, control: ControlGroup, anchors: Anchors
+    ) -> None:
         self.gradients, self.control = gradients, control
         self.process_group: dist.ProcessGroup = wrapper.process_group
         self.layouts = layouts = Layouts(gradients.table)
         self.ready_order = ReadyOrder([layout.device for layout in layouts])
+        self.anchors, self.earliest_places = anchors, np.zeros(len(layouts), np.int64)
         self.plan = Plan(layouts.kinds, [one.numel * one.dtype.itemsize for one in layouts], wrapper.bucket_bytes_cap)
         self.hook: CommHook | None = None
         self.futures: list[Any] = []  # DDP's own, such as a buffer hook's. They end with the synchronisation.
@@ -34,6 +38,11 @@ class Reducer:
         self._tail: dict[Indices, Bucket] = {}
         sparse = set(map(id, sparse_weights(wrapper.module)))
         self._declared_sparse = np.array([key in sparse for key in gradients.table.index_of])
+
+    @property
+    def hook_keeps_state(self) -> bool:
+        """Whether the comm hook must see every gradient once in each step, in buckets that never change."""
+        return self.hook is not None and self.hook.may_keep_state
 
     def refresh(self) -> None:
         """Check the parameters, and hook those that a cast there and back has given new nodes."""
@@ -58,7 +67,7 @@ class Reducer:
             self._build_buckets()
 
     def extend_plan(self, used: Mask, trainable: Mask) -> None:
-        """Add buckets for a comm hook. It must see every gradient and may keep state, so its plan only ever grows."""
+        """Add buckets for a comm hook that may keep state. Its plan only ever grows."""
         if (used & ~self.plan.members).any():
             newcomers = (used | (trainable & ~self._declared_sparse)) & ~self.plan.members
             self.plan.extend(newcomers, self._agree_on_order())

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradpatch._torch.c10d import CollectiveWatch, collective_counters
 from gradpatch.comm.gloo import recent_work
 from gradpatch.comm.used_map import ModelMap
 from gradpatch.engines.ddp.bucket import Bucket
@@ -80,8 +81,9 @@ class ReducerPass:
         """Send what has not yet left in full, and put the scaled means into `.grad`."""
         reducer, dense = self.reducer, chosen & (part.dense > 0)
         on_time = dense & reducer.plan.members & (part.late == 0) if self.sent_early else np.zeros_like(dense)
-        if reducer.hook is None:
-            tail = self._send_tail(dense & ~on_time, part.sole_senders(self._control.size), scales)
+        if not reducer.hook_keeps_state:
+            senders = part.sole_senders(self._control.size) if reducer.hook is None else np.full(len(dense), -1)
+            tail = self._send_tail(dense & ~on_time, senders, scales)
             results = [(bucket, on_time) for bucket in reducer.buckets[: self.sent_early]] + [(b, dense) for b in tail]
         else:
             self._send_rest_through_hook(dense, dense & ~on_time, part.trainable > 0)
@@ -89,7 +91,7 @@ class ReducerPass:
         before_writing()
         for bucket, valid in results:
             self._hand_back(bucket, valid, scales)
-        if reducer.hook is None:
+        if not reducer.hook_keeps_state:
             reducer.adapt_plan(dense)
         self._clean_up_hook(dense)
         if sparse := np.flatnonzero(chosen & ~dense).tolist():
@@ -102,8 +104,13 @@ class ReducerPass:
                 self._parameters[index].grad = mean * float(scales[index])
 
     def wait(self) -> None:
+        hook, reducer = self.reducer.hook, self.reducer
+        watched = [reducer.process_group] if self._in_flight and hook and not hook.starts_collectives_at_once else []
+        watch = CollectiveWatch(collective_counters(watched, reducer.layouts.devices[0]) if watched else [])
         while self._in_flight:
             self._wait_for_next()
+        if hook is not None and watch.saw_one():
+            hook.starts_collectives_late = True
 
     def finish(self) -> None:
         """Wait for the buckets that left although the model was not averaged in the end."""

@@ -35,7 +35,7 @@ class DDPReduction:
 
     @property
     def has_sent(self) -> bool:
-        return self._early.sent > 0
+        return self._early.has_sent
 
     def follow_backward(self, wanted: Collection[Engine], node: Any) -> None:
         self._graph.append(node)
@@ -53,6 +53,7 @@ class DDPReduction:
         for engine in self._engines:
             if (part := parts.get(engine)) is not None:
                 self._passes[engine].describe(part, after_backward)
+                part.facts[ModelFact.ANCHORED] = engine.has_sync_batch_norm or self._early.passed_anchor
                 part.facts[ModelFact.HOOKED] = (hook := engine.reducer.hook) is not None
                 part.facts[ModelFact.LOCAL_SGD] = hook is not None and hook.keeps_gradients_local
                 part.facts[ModelFact.SKIPS_BROADCAST] = not (engine.broadcasts_buffers or joined)
@@ -87,7 +88,7 @@ class DDPReduction:
     def _wait_for_comm_hooks(self) -> None:
         """Wait before any further collective on DDP's group, since a hook may still be starting some."""
         for reducer_pass in self._passes.values():
-            if reducer_pass.reducer.hook is not None:
+            if reducer_pass.reducer.hook_keeps_state:
                 reducer_pass.wait()
 
     def _before_writing(self) -> None:

@@ -1,0 +1,76 @@
+"""Finds the autograd nodes in which a model's backward makes collectives of its own, as SyncBatchNorm's does.
+
+Such a node is an anchor. Its hooks run just before and just after its collective, on every rank.
+"""
+
+import weakref
+import zlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Protocol
+
+from torch.autograd.function import BackwardCFunction
+
+from gradpatch._torch.autograd import will_execute
+from gradpatch._torch.tracing import is_checkpoint
+from gradpatch.grads.weak import weakly
+
+
+class AnchorListener(Protocol):
+    """The running synchronisation, as far as it has to do with anchors."""
+
+    def before_anchor(self) -> None:
+        """Send every bucket whose place comes before this node's collective."""
+
+    def after_anchor(self, may_anchor: bool) -> bool:
+        """Return whether the node made a collective."""
+
+
+class Anchors:
+    """One model's anchors. It learns which `autograd.Function`s communicate by watching each kind once."""
+
+    def __init__(self, on_unannounced: Callable[[], None]) -> None:
+        """`on_unannounced` is called at an anchor that backward reaches before any synchronisation has begun."""
+        self.listener: AnchorListener | None = None
+        self._on_unannounced = on_unannounced
+        self._communicates: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+        self._nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._searched = False
+
+    def find(self, roots: Iterable[Any]) -> None:
+        """Hook the nodes below a forward's outputs that may communicate."""
+        seen, waiting, self._searched = {None, *roots}, list(roots), True
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, BackwardCFunction):
+                self._hook(node)
+            for following, _ in node.next_functions:
+                if following not in seen:
+                    seen.add(following)
+                    waiting.append(following)
+
+    def signature(self) -> int | None:
+        """A number for the anchors that the running backward will pass, or None if they are not all known."""
+        nodes, searched, self._searched = list(self._nodes), self._searched, False
+        kinds = [type(node) for node, is_ahead in zip(nodes, will_execute(nodes)) if is_ahead]
+        if not (searched and all(kind in self._communicates for kind in kinds)):
+            return None
+        return zlib.crc32(" ".join(sorted(kind.__name__ for kind in kinds if self._communicates[kind])).encode())
+
+    def _hook(self, node: Any) -> None:
+        if self._communicates.get(kind := type(node), True) and node not in self._nodes:
+            self._nodes.add(node)
+            node.register_prehook(weakly(self._before))
+            node.register_hook(partial(weakly(self._after, arguments=1), kind))
+
+    def _before(self) -> None:
+        if self.listener is None:
+            self._on_unannounced()
+        if self.listener is not None:
+            self.listener.before_anchor()
+
+    def _after(self, kind: type) -> None:
+        if self.listener is not None:
+            # What a checkpoint holds may differ between ranks, and cannot be seen beforehand.
+            communicated = self.listener.after_anchor(may_anchor=not is_checkpoint(kind))
+            self._communicates[kind] = communicated or self._communicates.get(kind, False)
