@@ -2,6 +2,9 @@
 PYTHON ?= python3
 PINNED_TORCH := 2.13.0
 TORCH ?= $(PINNED_TORCH)
+OLDEST_PYTHON := 3.10
+NEWEST_PYTHON := 3.15
+NEWEST_TORCH := 2.16.0
 
 ifeq ($(TORCH),$(PINNED_TORCH))
 VENV := .venv
@@ -12,10 +15,10 @@ TEST_NEEDS := $(VENV)/.core
 TEST_SCOPE := --ignore tests/integrations
 endif
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal
+PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST = $(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-all test-strict lint bench clean
+.PHONY: demo test test-all test-strict test-oldest test-newest lint bench clean
 
 demo: $(VENV)/.core
 	@$(BIN)/python examples/demo.py
@@ -30,6 +33,16 @@ test-all: $(TEST_NEEDS)
 # The distributed tests again, as NCCL would run them: each collective blocks, and control messages use DDP's group.
 test-strict: $(VENV)/.core
 	GRADPATCH_CENSUS=group $(PYTEST) --blocking-collectives --ignore tests/integrations $(ARGS)
+
+# Every test, on the lower bounds in pyproject.toml.
+test-oldest: BIN := .venv-oldest/bin
+test-oldest: .venv-oldest/.ready
+	$(PYTEST) $(ARGS)
+
+# The core's tests, on the newest torch and the newest Python that it supports.
+test-newest: BIN := .venv-newest/bin
+test-newest: .venv-newest/.ready
+	$(PYTEST) --ignore tests/integrations $(ARGS)
 
 lint: $(VENV)/.full
 	$(BIN)/ruff check .
@@ -47,11 +60,21 @@ bench: $(VENV)/.full
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
-$(VENV)/.core: pyproject.toml requirements/core.txt
+$(VENV)/.core: pyproject.toml requirements/core.txt requirements/testing.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch==$(TORCH) --requirement requirements/core.txt --editable .
 	touch $@
 
 $(VENV)/.full: $(VENV)/.core requirements/full.txt
 	$(PIP) torch==$(TORCH) --requirement requirements/core.txt --requirement requirements/full.txt
+	touch $@
+
+.venv-oldest/.ready: pyproject.toml requirements/oldest.txt requirements/testing.txt
+	python=$$(requirements/find-python $(OLDEST_PYTHON)) && "$$python" -m venv $(@D)
+	$(PIP) --requirement requirements/oldest.txt --editable .
+	touch $@
+
+.venv-newest/.ready: pyproject.toml requirements/core.txt requirements/testing.txt
+	python=$$(requirements/find-python $(NEWEST_PYTHON)) && "$$python" -m venv $(@D)
+	$(PIP) torch==$(NEWEST_TORCH) --requirement requirements/core.txt --editable .
 	touch $@

@@ -11,16 +11,15 @@ from accelerate import Accelerator, DistributedType, PartialState
 from gradpatch.integrations import lightning as for_lightning
 from gradpatch.integrations import transformers as for_transformers
 from gradpatch.integrations.accelerate import GradPatchPlugin
-from lightning.pytorch.strategies import ModelParallelStrategy
 from transformers import Trainer, TrainingArguments
 
 import gradpatch
 from support.architectures import llava, llava_batch
 from support.one_process import Branching, assert_exact, batch_of, sgd, step, trained
 from support.ranks import on_ranks, whole
-from support.sharding import shard
+from support.sharding import needs_fsdp2, shard
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_fsdp2]
 DROPPED = {(0, 0), (1, 3), (0, 4), (1, 4), (0, 5), (1, 5), (0, 7), (1, 7)}
 
 
@@ -71,6 +70,8 @@ class Module(lightning.LightningModule):
 
 
 def test_lightnings_model_parallel_strategy():
+    from lightning.pytorch.strategies import ModelParallelStrategy  # New in Lightning 2.3.
+
     def work(rank):
         quiet = {
             "logger": False,
