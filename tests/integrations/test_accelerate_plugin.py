@@ -16,6 +16,7 @@ from gradpatch.integrations.accelerate import GradPatchPlugin
 from gradpatch import GradPatchError
 from support.one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
 from support.ranks import on_ranks
+from support.releases import ACCELERATE_PREPARES_AGAIN
 
 DROPPED = {(0, 0), (1, 3), (0, 4), (1, 4), (0, 5), (1, 5), (0, 7), (1, 7)}
 
@@ -97,8 +98,11 @@ def test_accelerates_comm_hooks(hook, tolerance):
 
 @pytest.mark.parametrize("regional", [False, True])
 def test_compilation_and_unwrap_model(regional):
+    if regional and not hasattr(TorchDynamoPlugin, "use_regional_compilation"):
+        pytest.skip("this Accelerate has no regional compilation")
+
     def work(rank):
-        compilation = TorchDynamoPlugin(backend="eager", use_regional_compilation=regional)
+        compilation = TorchDynamoPlugin(backend="eager", **({"use_regional_compilation": True} if regional else {}))
         accelerator, model, optimizer, plugin = prepared(
             "contributors", dynamo_plugin=compilation, gradient_accumulation_steps=2
         )
@@ -275,8 +279,9 @@ def test_an_unwrapped_model_is_refused_once_it_is_trained():
         accelerator, model, _, _ = prepared()
         teacher = accelerator.prepare_model(nn.Linear(4, 4), evaluation_mode=True)
         accelerator.backward(model(teacher(torch.ones(1, 4)), rank))
-        with pytest.raises(GradPatchError, match="no DistributedDataParallel"):
-            accelerator.prepare(teacher)
+        if not ACCELERATE_PREPARES_AGAIN:
+            with pytest.raises(GradPatchError, match="no DistributedDataParallel"):
+                accelerator.prepare(teacher)
         accelerator.prepare(sgd(teacher.parameters()))
         with pytest.raises(GradPatchError, match="no DistributedDataParallel"):
             accelerator.backward(model(teacher(torch.ones(1, 4)), rank))

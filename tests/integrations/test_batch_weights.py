@@ -18,6 +18,7 @@ import gradpatch
 from support.items import items_of, trained_on_items
 from support.one_process import Branching, assert_exact, sgd, weights
 from support.ranks import on_ranks
+from support.releases import TRAINER_SUMS_BATCHES, mean_over_batches
 
 BATCHES, ACCUMULATE = 12, 3
 
@@ -108,7 +109,7 @@ class Weighing(Trainer):
 
     def compute_loss(self, model, inputs, **kwargs):
         gradpatch.set_batch_weight(model, inputs["labels"].ne(-100).sum())
-        return super().compute_loss(model, inputs, **kwargs)
+        return mean_over_batches(self, super().compute_loss(model, inputs, **kwargs))
 
 
 @pytest.mark.parametrize(
@@ -121,6 +122,9 @@ class Weighing(Trainer):
     ],
 )
 def test_the_trainer_does_not_correct_twice(kind, across_devices, callback, tmp_path):
+    if kind is OverTheStepsLabels and TRAINER_SUMS_BATCHES:
+        pytest.skip("transformers 4.47.0 never gives a model num_items_in_batch")
+
     def collate(pairs):
         x, head = items_of(*pairs[0], sizes=(1, 2, 30))
         return {"x": x, "head": head, "labels": torch.zeros(len(x))}

@@ -24,6 +24,7 @@ from lightning.pytorch.tuner import Tuner
 import gradpatch
 from support.one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
 from support.ranks import on_ranks
+from support.releases import PRUNING_NEVER_REWINDS
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 # One rank, both ranks, and the first and last batch of an accumulation.
@@ -201,7 +202,8 @@ def test_a_second_fit_and_then_stock_ddp_again():
         fit(module, range(4), [callback])
         result = weights(module)
         assert callback.report().syncs == 4
-        with pytest.raises(RuntimeError, match="returning None in distributed training"):
+        # Lightning 2.2 lets the None pass, and stock DDP then fails on the unused parameters.
+        with pytest.raises(RuntimeError, match=r"returning None in distributed training|parameters that were not used"):
             fit(Module({(0, 0), (1, 0)}), callbacks=[])
         with pytest.raises(gradpatch.GradPatchError, match="not patched"):
             gradpatch.report(module)
@@ -280,9 +282,12 @@ def test_pruning_that_rewinds_to_each_ranks_own_first_weights_is_named(seeds_dif
             warnings.simplefilter("always")
             pruning = ModelPruning("l1_unstructured", amount=0.2)
             fit(module, range(3), [pruning, GradPatchCallback(compare_every=2)], max_epochs=2)
-        return ["pruned" in str(one.message) for one in caught if one.category is gradpatch.GradPatchWarning]
+        named = ["pruned" in str(one.message) for one in caught if one.category is gradpatch.GradPatchWarning]
+        return named, weights(module)
 
-    assert on_ranks(work) == [[True] * seeds_differ, []]
+    named, by_rank = zip(*on_ranks(work))
+    drifts = seeds_differ and not PRUNING_NEVER_REWINDS
+    assert named == ([True] * drifts, []) and torch.equal(*by_rank) != drifts
 
 
 def test_spawned_ranks_hand_their_report_back():

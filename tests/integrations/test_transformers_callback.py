@@ -8,12 +8,13 @@ from torch.nn.parallel import DistributedDataParallel
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
 from gradpatch.integrations.transformers import GradPatchCallback
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from gradpatch import GradPatchError, GradPatchWarning
-from support.architectures import TwoAdapters, llava, llava_batch, text_batch
+from support.architectures import SMALL, TwoAdapters, llava, llava_batch, text_batch
 from support.one_process import AVERAGES, Branching, assert_exact, batch_of, sgd, step, trained, weights
 from support.ranks import on_ranks
+from support.releases import ACCELERATE_PREPARES_AGAIN, mean_over_batches
 
 
 class InOrder(Trainer):
@@ -21,6 +22,9 @@ class InOrder(Trainer):
 
     def _get_train_sampler(self, *args):
         return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    def compute_loss(self, model, inputs, **kwargs):
+        return mean_over_batches(self, super().compute_loss(model, inputs, **kwargs))
 
 
 class Net(Branching):
@@ -95,8 +99,9 @@ def test_two_lora_adapters_under_either_checkpointing(tmp_path, average, reentra
 @pytest.mark.parametrize("average", AVERAGES)
 def test_a_text_only_batch_when_only_llavas_projector_trains(tmp_path, average):
     def projector_only():
-        model = llava().requires_grad_(False)
-        model.model.multi_modal_projector.requires_grad_(True)
+        model = llava()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("multi_modal_projector" in name)
         return model
 
     def work(rank):
@@ -136,6 +141,10 @@ def test_compilation(tmp_path):
 
 def test_resuming_and_a_second_train(tmp_path):
     def work(rank):
+        # transformers 4.47 loads the optimizer's state onto "cpu:0", a name that torch.load does not know.
+        torch.serialization.register_package(
+            0, lambda storage: None, lambda storage, location: storage if location == "cpu:0" else None
+        )
         first = trainer_for(Net(), tmp_path, [], save_strategy="steps", save_steps=2)
         first.add_callback(GradPatchCallback())
         train(first)
@@ -163,7 +172,8 @@ def test_resuming_and_a_second_train(tmp_path):
 )
 def test_the_warning_against_correcting_twice(tmp_path, average, averages_tokens, counts_tokens, warns):
     def work(rank):
-        model, batch = (llava(), text_batch) if counts_tokens else (Net(), branching_batch)
+        llama = LlamaForCausalLM(LlamaConfig(vocab_size=20, **SMALL))
+        model, batch = (llama, text_batch) if counts_tokens else (Net(), branching_batch)
         callbacks = [GradPatchCallback(average=average)]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -206,8 +216,11 @@ def test_refusals(tmp_path):
     def work(rank):
         trainer = trainer_for(Net(), tmp_path, [GradPatchCallback()])
         trainer.evaluate()
-        with pytest.raises(GradPatchError, match=r"no DistributedDataParallel.*evaluate\(\)"):
-            trainer.train()
+        if ACCELERATE_PREPARES_AGAIN:
+            assert_exact([train(trainer)], trained(4))
+        else:
+            with pytest.raises(GradPatchError, match=r"no DistributedDataParallel.*evaluate\(\)"):
+                trainer.train()
         for flag, name in [("is_fsdp_enabled", "FSDP"), ("is_deepspeed_enabled", "DeepSpeed")]:
 
             class Sharding(InOrder):

@@ -35,7 +35,8 @@ def text_batch(rank, index):
 def llava(reentrant=None):
     torch.manual_seed(0)
     vision, text = CLIPVisionConfig(image_size=4, patch_size=4, **SMALL), LlamaConfig(vocab_size=20, **SMALL)
-    config = LlavaConfig(vision_config=vision, text_config=text, image_token_index=IMAGE_TOKEN, image_seq_length=1)
+    # transformers 4.47 fails on a batch with fewer image tokens than image_seq_length, such as one of text only.
+    config = LlavaConfig(vision_config=vision, text_config=text, image_token_index=IMAGE_TOKEN, image_seq_length=0)
     return checkpointed(LlavaForConditionalGeneration(config), reentrant)
 
 
