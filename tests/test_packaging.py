@@ -1,11 +1,13 @@
 """The package as users get it."""
 
 import os
+import re
 import shutil
 import subprocess
 import zipfile
 
 import pytest
+from packaging.version import Version
 
 from support.ranks import ROOT, run_python
 
@@ -23,6 +25,13 @@ import runpy
 sys.argv = ["unused_branch.py"]
 runpy.run_path("unused_branch.py", run_name="__main__")
 """
+
+
+def test_the_oldest_environment_pins_each_lower_bound():
+    project = (ROOT / "pyproject.toml").read_text().partition("[project]")[2]
+    bounds = {(name, Version(bound)) for name, bound in re.findall(r'"([\w-]+)>=([\d.]+)"', project)}
+    pins = re.findall(r"(?m)^([\w-]+)==([\d.]+)", (ROOT / "requirements" / "oldest.txt").read_text())
+    assert bounds and bounds <= {(name, Version(pin)) for name, pin in pins}
 
 
 @pytest.mark.slow

@@ -10,20 +10,20 @@ permissions:
 
 jobs:
   test:
-    name: torch ${{ matrix.torch }}, Python ${{ matrix.python }}
+    name: ${{ matrix.make }}, Python ${{ matrix.python }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { torch: "2.4.1", python: "3.10", targets: test-all }
-          - { torch: "2.8.0", python: "3.10", targets: test-all }
-          - { torch: "2.13.0", python: "3.11", targets: lint test-all test-strict }
-          - { torch: "2.16.0", python: "3.11", targets: test-all }
+          - { python: "3.10", make: test-oldest }
+          - { python: "3.10", make: test-all TORCH=2.8.0 }
+          - { python: "3.11", make: lint test-all test-strict }
+          - { python: "3.15", make: test-newest }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make ${{ matrix.targets }} TORCH=${{ matrix.torch }}
+      - run: make ${{ matrix.make }}
