@@ -19,7 +19,8 @@ def as_on_a_gpu(tensor):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.complex64])
 def test_a_checksum_depends_on_each_value_and_on_its_place(dtype, checksum):
     values = torch.arange(1, 7).to(dtype)
-    others = [values.flip(0), values.roll(1), -values, torch.cat([values[:5], values[:1]]), 0 * values, -(0 * values)]
+    zeros = [torch.full_like(values, zero) for zero in (0.0, -0.0)]  # Negating a complex zero may not change its sign.
+    others = [values.flip(0), values.roll(1), -values, torch.cat([values[:5], values[:1]]), *zeros]
     assert checksum(values.clone()) == checksum(values)
     assert len({checksum(tensor) for tensor in [values, *others]}) == 7
 
