@@ -102,10 +102,11 @@ def test_compilation_and_unwrap_model(regional):
         pytest.skip("this Accelerate has no regional compilation")
 
     def work(rank):
-        compilation = TorchDynamoPlugin(backend="eager", **({"use_regional_compilation": True} if regional else {}))
-        accelerator, model, optimizer, plugin = prepared(
-            "contributors", dynamo_plugin=compilation, gradient_accumulation_steps=2
-        )
+        if regional:
+            compilation = {"dynamo_plugin": TorchDynamoPlugin(backend="eager", use_regional_compilation=True)}
+        else:
+            compilation = {"dynamo_backend": "eager"}
+        accelerator, model, optimizer, plugin = prepared("contributors", gradient_accumulation_steps=2, **compilation)
         train(accelerator, model, optimizer, range(4))
         accelerator.unwrap_model(model)
         result = train(accelerator, model, optimizer, range(4, 8))

@@ -280,7 +280,7 @@ def test_pruning_that_rewinds_to_each_ranks_own_first_weights_is_named(seeds_dif
                 parameter.add_(0.1 * rank * seeds_differ)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            pruning = ModelPruning("l1_unstructured", amount=0.2)
+            pruning = ModelPruning("l1_unstructured", amount=0.2, make_pruning_permanent=False)
             fit(module, range(3), [pruning, GradPatchCallback(compare_every=2)], max_epochs=2)
         named = ["pruned" in str(one.message) for one in caught if one.category is gradpatch.GradPatchWarning]
         return named, weights(module)
