@@ -255,7 +255,7 @@ def test_one_rank_may_ask_for_the_optimizers_state_dict(armed):
                 get_optimizer_state_dict(model, optimizer)
             train(model, optimizer, rank)
 
-    on_reused_ranks(work)
+    on_ranks(work)  # torch 2.4.0 keeps the model in a cache, where it would outlive this test on one rank.
 
 
 def test_one_rank_may_step_on_no_gradients():
