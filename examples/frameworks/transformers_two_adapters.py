@@ -34,6 +34,7 @@ def build_model():
     # PEFT leaves an added adapter frozen, and the Trainer would leave it out of the optimizer.
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("lora_" in name)
+    model.enable_input_require_grads()  # Reentrant checkpointing needs it, and older transformers leave it to us.
     return model
 
 

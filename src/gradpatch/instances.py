@@ -19,7 +19,8 @@ def reachable_objects() -> list[object]:
     """The collector's objects and all that the program can reach, since `gc.freeze()` hides objects from its list."""
     frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
     found: dict[int, object] = {}
-    frontier = [*gc.get_objects(), sys.modules, *(scope for f in frames for scope in (f.f_locals, f.f_globals))]
+    # From Python 3.13, f_locals is a proxy that does not show its values to the collector. A copy does.
+    frontier = [*gc.get_objects(), sys.modules, *(scope for f in frames for scope in ({**f.f_locals}, f.f_globals))]
     while frontier := [found.setdefault(id(o), o) for o in filter(gc.is_tracked, frontier) if id(o) not in found]:
         frontier = gc.get_referents(*frontier)
     return list(found.values())

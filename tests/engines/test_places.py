@@ -119,7 +119,7 @@ def record_of(training, control, average="world"):
 
     first, *others = on_reused_ranks(work, training.ranks)
     assert all(log == first for log in others)
-    return [entry for entry in first[len(first) - first[::-1].index("step") :] if entry[2] != torch.int64]
+    return [entry for entry in first[len(first) - first[::-1].index("step") :] if entry[2].is_floating_point]
 
 
 def bucket_leaves_before_a_token(log):

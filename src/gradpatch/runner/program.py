@@ -91,7 +91,11 @@ def _run_spec(spec: ModuleSpec) -> None:
 
 def _run_as_main(code: Any, **attributes: Any) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(attributes, __builtins__=builtins, __annotations__={})
+    vars(main).update(attributes, __builtins__=builtins)
+    if sys.version_info < (3, 14):  # Later Pythons give a script no __annotations__, and then no __cached__.
+        main.__annotations__ = {}
+    if sys.version_info >= (3, 15):
+        del vars(main)["__cached__"]
     if "__mp_main__" in sys.modules:  # multiprocessing's alias, by which it unpickles what its children define.
         sys.modules["__mp_main__"] = main
     exec(code, vars(main))

@@ -32,6 +32,7 @@ def test_llava_idle_vision_layers_are_a_few_lines():
         vision_config=transformers.CLIPVisionConfig(image_size=8, patch_size=4, **SMALL),
         text_config=transformers.LlamaConfig(vocab_size=32, **SMALL),
         image_token_index=31,
+        image_seq_length=0,  # transformers 4.47 fails on a batch with fewer image tokens than this.
         vision_feature_layer=-3,
     )
     llava = transformers.LlavaForConditionalGeneration(config)
