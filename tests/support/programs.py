@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import gradpatch
+from gradpatch.engines.ddp import bucket as buckets
 from gradpatch.engines.ddp import plan
 from support.collectives import record_collectives
 from support.reference import AVERAGES, WIDTH, Layers, Training, size_of
@@ -51,7 +52,8 @@ class Program:
     comm_hook: str | None
     overlap: bool
     weights: list[float] | None  # What each pass draws its batch weight from.
-    broadcast_bytes: int  # These models are tiny, so the size that is worth a broadcast is drawn too.
+    large_elements: int
+    broadcast_bytes: int  # These models are tiny, so the sizes that are worth lending and a broadcast are drawn too.
 
     def training(self, group=None):
         torch.manual_seed(self.seed)
@@ -79,6 +81,7 @@ class Program:
         return module
 
     def _wrap(self, module, options, group):
+        buckets._LARGE_ELEMENTS = self.large_elements
         plan._LEAST_BROADCAST_BYTES = self.broadcast_bytes
         flags = {self.ddp_flag: True} if self.ddp_flag else {}
         model = DistributedDataParallel(module, process_group=group, bucket_cap_mb=self.bucket_cap_mb, **flags)
@@ -175,9 +178,10 @@ programs = st.builds(
     set_to_none=st.booleans(),
     buffers=st.booleans(),
     bucket_cap_mb=st.sampled_from([1e-5, 3e-4, 1e-3, 1e-3, 25]),
-    ddp_flag=st.sampled_from([None, "find_unused_parameters", "static_graph", "gradient_as_bucket_view"]),
+    ddp_flag=st.sampled_from([None, "find_unused_parameters", "static_graph", *["gradient_as_bucket_view"] * 2]),
     comm_hook=st.sampled_from([None, None, None, "torchs", "own"]),
     overlap=st.sampled_from([True, True, True, False]),
     weights=st.sampled_from([None, None, [1, 2, 40], [0, 0, 3, 7], [0, 1e-3, 0.7, 2**53]]),
+    large_elements=st.sampled_from([1, WIDTH + 1, 1 << 13]),
     broadcast_bytes=st.sampled_from([1, 400, 1 << 20]),
 )

@@ -29,7 +29,7 @@ def after_current_task(callback: Callable[[], None]) -> None:
 def will_execute(nodes: Sequence[Any]) -> list[bool]:
     """Which nodes the running backward reaches. It cannot see into reentrant checkpoints."""
     reaches = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
-    return [node is not None and reaches(node) for node in nodes]
+    return [node is not None and reaches(node) for node in nodes] if not all(nodes) else list(map(reaches, nodes))
 
 
 def accumulates_everywhere() -> bool:

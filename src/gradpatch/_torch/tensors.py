@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -95,9 +96,19 @@ def storage_users(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(torch._C._storage_Use_Count, map(storage_address, tensors)))
 
 
-def is_sole_owner(tensor: Tensor) -> bool:
-    """Whether nothing else can see its memory. A storage that cannot be resized is borrowed, as from NumPy."""
-    return torch._C._storage_Use_Count(storage_address(tensor)) == 1 and bool(tensor.untyped_storage().resizable())
+def other_owners(tensor: Tensor) -> int:
+    """How many other tensors and references to its storage can see its memory."""
+    return _owners(tensor) - _owners_when_alone()
+
+
+def _owners(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()  # Newer torches count this object for good, once it has been made.
+    return int(torch._C._storage_Use_Count(storage_address(tensor))) + sys.getrefcount(storage)
+
+
+@functools.cache
+def _owners_when_alone() -> int:
+    return _owners(torch.empty(1, device="cpu"))
 
 
 def have_own_storages(tensors: list[Tensor]) -> bool:
@@ -116,7 +127,8 @@ def alias_with_own_storage(view: Tensor) -> Tensor:
     """A tensor on the memory of a dense view, whose storage can be saved, shared or freed without the view's base."""
     start = view.storage_offset() * view.itemsize
     storage = view.untyped_storage()[start : start + view.nbytes]
-    storage.resize_ = functools.partial(_move_out_and_resize, weakref.ref(storage))
+    if CAN_ALIAS:
+        storage.resize_ = functools.partial(_move_out_and_resize, weakref.ref(storage))
     return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 

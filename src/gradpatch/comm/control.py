@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 
 from gradpatch._torch.c10d import connect_gloo, group_timeout, live_groups, own_store
-from gradpatch.comm.gloo import recent_work, reduce_by_doubling, start_sum
+from gradpatch.comm import sockets
+from gradpatch.comm.doubling import Links, reduce_by_doubling
+from gradpatch.comm.gloo import GlooLinks, recent_work, start_sum
 from gradpatch.comm.messages import HEADER_WORDS, Message, Words, frame, mismatch
 from gradpatch.comm.stalls.position import Progress, Wait
 from gradpatch.comm.stalls.watch import StallWatch
@@ -35,7 +37,7 @@ _NO_CONNECTION = (
 
 
 class ControlGroup:
-    """The messages of one set of ranks. They go over a gloo group of their own where one can be had."""
+    """The messages of one set of ranks. They go over sockets or a gloo group of their own where those can be had."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size = group.rank(), group.size()
@@ -48,6 +50,7 @@ class ControlGroup:
             weakref.WeakKeyDictionary()
         )
         self._gloo: Any = None
+        self._links: Links | None = None  # They exist where the gloo group does.
         self._name = ""  # Fresh, since the store outlives a restart of the ranks and keeps their keys.
         self._unreachable = False
         self._number = 0
@@ -67,6 +70,10 @@ class ControlGroup:
             setting = _setting()
             self._timeout = timeout
             self._gloo = self._connect(group, setting)
+            self._links = self._gloo and GlooLinks(self._gloo)
+            if self._gloo is not None and self._on_all_ranks(setting == "auto"):
+                name, seconds = f"gradpatch/{self._name}", timeout.total_seconds() * _PATIENCE
+                self._links = sockets.connect(name, self.rank, self.size, seconds, self._on_all_ranks) or self._links
 
     def watch_for_stalls(self, model: object, seconds: float | None) -> None:
         """Watch on behalf of a model. 0 seconds ends that, and None leaves the report half the timeout to be read."""
@@ -178,8 +185,8 @@ class ControlGroup:
 
     def _reduce(self, message: Message, words: Words, combine: np.ufunc) -> None:
         with self._exchanging(message):
-            if self.is_separate:
-                reduce_by_doubling(self._gloo, words, combine)
+            if self._links is not None:
+                reduce_by_doubling(self._links, self.rank, self.size, words, combine)
                 return
             group, device = self._models_group()
             on_host = torch.frombuffer(words, dtype=torch.int64)
@@ -195,6 +202,10 @@ class ControlGroup:
         group = max(groups, key=lambda group: self._groups[group][0])
         return group, self._groups[group][1]
 
+    def _on_all_ranks(self, holds: bool) -> bool:
+        self.sum(Message.PATCH, failed := np.array([not holds], np.int64))
+        return not failed[0]
+
     def _connect(self, group: dist.ProcessGroup, setting: str) -> Any:
         """A gloo group of the same ranks, or None on all of them."""
         willing = setting == "gloo" or (setting == "auto" and self.size <= _MOST_GLOO_RANKS)
@@ -208,9 +219,7 @@ class ControlGroup:
             start_sum(trial, np.zeros(1, np.int64)).wait()
         except RuntimeError:
             trial = None
-        failed = np.array([trial is None], np.int64)
-        self.sum(Message.PATCH, failed)
-        if failed[0]:
+        if not self._on_all_ranks(trial is not None):
             self._unreachable = True
             if self.rank == 0:
                 warn(_NO_CONNECTION)

@@ -3,7 +3,6 @@
 from collections import deque
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradpatch.comm.messages import Words
@@ -19,24 +18,22 @@ def start_sum(gloo: Any, words: Words) -> Any:
     return work
 
 
-def reduce_by_doubling(gloo: Any, words: Words, combine: np.ufunc) -> None:
-    """All-reduce in place, by log2(size) exchanges on this thread. gloo's own all-reduce goes round a ring."""
-    rank, size, received = gloo.rank(), gloo.size(), np.empty_like(words)
-    mine, theirs = ([torch.frombuffer(array, dtype=torch.int64)] for array in (words, received))
-    core = 1 << (size.bit_length() - 1)
-    if rank >= core:  # A rank beyond the largest power of two takes part through a proxy.
-        gloo.send(mine, rank - core, 0).wait()
-        gloo.recv(mine, rank - core, 0).wait()
-        return
-    is_proxy = rank + core < size
-    if is_proxy:
-        gloo.recv(theirs, rank + core, 0).wait()
-        combine(words, received, out=words)
-    for bit in range(core.bit_length() - 1):
-        partner = rank ^ (1 << bit)
-        receiving = gloo.recv(theirs, partner, 0)
-        gloo.send(mine, partner, 0).wait()
+class GlooLinks:
+    """The `Links` of ranks on any hosts."""
+
+    def __init__(self, gloo: Any) -> None:
+        self._gloo = gloo
+
+    def send(self, words: Words, rank: int) -> None:
+        self._gloo.send([torch.frombuffer(words, dtype=torch.int64)], rank, 0).wait()
+
+    def receive(self, words: Words, rank: int) -> None:
+        self._start_receiving(words, rank).wait()
+
+    def exchange(self, mine: Words, theirs: Words, rank: int) -> None:
+        receiving = self._start_receiving(theirs, rank)
+        self.send(mine, rank)
         receiving.wait()
-        combine(words, received, out=words)
-    if is_proxy:
-        gloo.send(mine, rank + core, 0).wait()
+
+    def _start_receiving(self, words: Words, rank: int) -> Any:
+        return self._gloo.recv([torch.frombuffer(words, dtype=torch.int64)], rank, 0)

@@ -12,7 +12,7 @@ from gradpatch.comm.messages import Words
 Counts = NDArray[np.uint16]
 _LANES = 4  # Four 16-bit counts travel in one int64, which every backend can sum.
 _RANK_FACTS = 8
-_ROWS = 7
+_ROWS = 8
 _ALL_EQUAL_COUNTS = 16
 _AMOUNTS = 2
 _MOST_RANKS_TO_NAME = 255  # A sum of more could overflow its 16 bits.
@@ -55,6 +55,7 @@ class ModelFact(IntEnum):
     LOOK_WAITS = 19  # Reading what its gradients held would wait for a GPU.
     RESIZED_BUFFER = 20  # One of its buffers has changed size on this rank.
     ANCHORED = 21  # Its backward makes collectives, among which the buckets can have fixed places.
+    RELEASED = 22  # The local values of some gradients that left early are gone.
 
 
 _MODEL_FACTS = len(ModelFact)
@@ -88,9 +89,9 @@ class ModelMap:
         # The batch weights and this rank's share of an earlier result. Then, with room, each parameter's weights.
         self.weights, self.parameter_weights = amounts[: _AMOUNTS * WORDS], amounts[_AMOUNTS * WORDS :]
         # For each parameter: it got a gradient; its bucket left without all of it; it is dense; it requires grad;
-        # it got one that was then cleared to zeros; and it has a `.grad` at all.
+        # it got one that was then cleared to zeros; it has a `.grad`; and that was taken away for a bucket.
         rows = counts[self._HEADER :].reshape(_ROWS, -1)
-        self.used, self.late, self.dense, self.trainable, self.cleared, self.held, self._senders = rows
+        self.used, self.late, self.dense, self.trainable, self.cleared, self.held, self.sent_early, self._senders = rows
 
     @classmethod
     def length(cls, parameters: int) -> int:

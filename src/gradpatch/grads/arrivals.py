@@ -56,6 +56,9 @@ class Arrivals:
                             hooked.append(index)
         return hooked
 
+    def hook_nodes(self) -> None:
+        """Tell from now on exactly which gradients were defined. These hooks always do."""
+
     def clear(self, indices: Any = slice(None)) -> None:
         self.marks[indices] = UNUSED
         if self.log.undefined:
@@ -96,7 +99,7 @@ class ArrivalLog:
     The nodes are C++ objects that the garbage collector cannot see through, so this must not hold them.
     """
 
-    __slots__ = ("_on_task", "_read", "marks", "order", "reached", "read_at", "task", "undefined")
+    __slots__ = ("_on_task", "_read", "marks", "order", "reached", "read_at", "skips_read", "task", "undefined")
 
     def __init__(self, count: int, on_task: Callable[[], None] | None, read: Callable[[bool], None]) -> None:
         self.marks = bytearray(count)
@@ -104,6 +107,7 @@ class ArrivalLog:
         self.undefined: set[int] = set()  # Backward came with no gradient. A fused kernel may have written `.grad`.
         self.order: list[int] = []  # The arrivals since the last read.
         self.read_at, self._read = NEVER, read
+        self.skips_read = False  # The running hook is the last on a tensor, and the user's may still come.
         self.task, self._on_task = NO_TASK, on_task
 
     def flush(self) -> None:
@@ -126,6 +130,26 @@ class ArrivalLog:
                 self._read(True)
 
         return self._uncompiled(arrived)
+
+    def accumulated_hook(self, index: int) -> Callable[[Tensor], None]:
+        """A hook for the tensor, after `.grad` has changed. It takes any `.grad` for a gradient that was defined."""
+        marks, order, on_task = self.marks, self.order, self._on_task
+        assert on_task is not None
+
+        def arrived(parameter: Tensor) -> None:
+            if current_task() != self.task:
+                self.flush()
+                self.task = current_task()
+                on_task()
+            if parameter.grad is None:
+                self.undefined.add(index)
+            else:
+                marks[index] = USED
+            order.append(index)
+            if len(order) >= self.read_at and not self.skips_read:
+                self._read(True)
+
+        return arrived
 
     def tensor_hooks(self, index: int, parameter: Tensor) -> tuple[Callable[..., None], Callable[..., None]]:
         """Two hooks that do the node hook's work. Only the first sees the gradient, but it also runs under `grad()`."""

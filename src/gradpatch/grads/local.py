@@ -29,11 +29,12 @@ class LocalGradients:
         on_task: Callable[[], None] | None = None,
         on_backward_end: Callable[[], None] | None = None,
         hooked: Sequence[Tensor] | None = None,
+        kind: Callable[..., Arrivals] = Arrivals,
     ) -> None:
         """`hooked` has the tensors that backward reaches, if those are not the table's parameters."""
         self.table, self.parameters = table, table.parameters
         self.versions = GradientVersions()
-        self.arrivals = Arrivals(hooked or self.parameters, hold_nodes=hold_nodes, on_task=weakly(self._task_began))
+        self.arrivals = kind(hooked or self.parameters, hold_nodes=hold_nodes, on_task=weakly(self._task_began))
         self._on_task, self._on_backward_end = on_task, on_backward_end
         self._scope: BackwardScope | None = None
         self._partial = self._lost_a_pass = False
@@ -134,7 +135,7 @@ class LocalGradients:
         """Bring `is_partial` up to date. Call it before anything can add to `.grad` again."""
         if self._scope is not None and self._scope.interrupted:
             self._scope, self._partial = None, True
-        self._partial = self._partial and bool(self.pending())
+        self._partial = self._partial and (self.in_backward or bool(self.pending()))
 
     def note_failed_loss(self) -> None:
         """Note a backward that failed before it reached the parameters, and so left their gradients incomplete."""

@@ -100,6 +100,7 @@ def expect_backward(engine: Engine) -> None:
     if engine.under_join and not engine.gradients.in_backward:
         engine.gradients.remember_earlier_results()
     if engine.divisor is Divisor.CONTRIBUTORS:
+        engine.gradients.arrivals.hook_nodes()
         if not engine.gradients.in_backward:
             engine.gradients.local_passes.review_changed()
         # Many loops call zero_grad() after the forward, so what an optimizer has used can wait until backward.

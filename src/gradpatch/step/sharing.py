@@ -14,14 +14,15 @@ from gradpatch.step.state import Lifecycle
 _shared: "WeakKeyDictionary[Engine, WeakKeyDictionary[Engine, dict[int, int]]]" = WeakKeyDictionary()
 
 
-def introduce(engine: Engine, others: Iterable[Engine]) -> None:
-    """Find what a new engine shares with the earlier ones."""
+def introduce(engine: Engine, others: Iterable[Engine]) -> list[Engine]:
+    """Find what a new engine shares with the earlier ones, and return those with which it shares anything."""
     _shared[engine], mine = WeakKeyDictionary(), engine.gradients.table.index_of
     for other in others:
         theirs = other.gradients.table.index_of
         if pairs := {mine[key]: theirs[key] for key in mine if key in theirs}:
             _shared[engine][other] = pairs
             _shared[other][engine] = {second: first for first, second in pairs.items()}
+    return list(_shared[engine])
 
 
 def assign(used: Mapping[Engine, Mask]) -> dict[Engine, Mask]:

@@ -54,7 +54,7 @@ class Weighing:
         is_pass: Callable[[], bool],
     ) -> None:
         self._weights, self._terms, self._ranks, self._is_pass = weights, terms, ranks, is_pass
-        self._is_narrow = functools.cache(is_narrow)
+        self.is_narrow = functools.cache(is_narrow)
         self._total_is_known = False
         weights.sync_began()
 
@@ -68,14 +68,14 @@ class Weighing:
 
     def know_total(self, total: float) -> None:
         """Take the bound from the true sum, for an engine that learns it before it sends anything."""
-        self._terms.bound, self._total_is_known = total * (self._ranks if self._is_narrow() else 1), True
+        self._terms.bound, self._total_is_known = total * (self._ranks if self.is_narrow() else 1), True
 
     def factors(self) -> Numbers | None:
         """For each parameter, what this rank multiplies its gradient by before the mean over all ranks is taken."""
         if not self._weights.in_use or not (window := self._weights.offer(self._is_pass())).weighted:
             return None
-        # A rank that alone exceeds the bound will have to send again. Until then it must not give a comm hook an inf.
-        bound = max(self._terms.bound, window.total / self._range()[1])
+        # A rank that alone exceeds the bound will have to send again. Until then it must not overflow fp16.
+        bound = max(self._terms.bound, window.total / _NARROW_RANGE[1]) if self.is_narrow() else self._terms.bound
         return window.units * (window.passes * self._ranks / bound)
 
     def describe(self, part: ModelMap, divisor: Divisor) -> None:
@@ -134,4 +134,4 @@ class Weighing:
         return total, from_words(part.parameter_weights) if each else np.where(part.used > 0, total, 0.0)
 
     def _range(self) -> tuple[float, float]:
-        return _NARROW_RANGE if self._is_narrow() else (1 / HEADROOM, HEADROOM)
+        return _NARROW_RANGE if self.is_narrow() else (1 / HEADROOM, HEADROOM)

@@ -232,6 +232,7 @@ class BatchWeights:
         return GradPatchError(_MIXED)
 
     def _start(self) -> None:
+        self._gradients.arrivals.hook_nodes()
         handle = register_optimizer_step_post_hook(weakly(self.optimizer_stepped, arguments=1))
         self._step_hook = weakref.finalize(self, handle.remove)
 

@@ -21,8 +21,10 @@ def broadcast_gradients(reducer: Reducer, source: int, receive: bool) -> None:
     kinds = control.gather(Message.HANDOVER, kinds)[source]
     absent, dense, sparse = ([i for i, k in enumerate(kinds) if k == kind] for kind in (_ABSENT, _DENSE, _SPARSE))
     for indices in reducer.plan.split(dense):
-        bucket = Bucket(indices, reducer.layouts)
-        bucket.pack([mine[index] for index in bucket.members], 1) if sending else bucket.claim_buffer()
+        bucket = Bucket(indices, reducer.layouts, as_views=False)
+        bucket.claim_buffer()
+        if sending:
+            bucket.pack([mine[index] for index in bucket.members], 1)
         with control.waiting_for("the gradients that the other ranks step on"):
             dist.broadcast(bucket.buffer, dist.get_global_rank(group, source), group)
         for index, slot in zip(bucket.members, bucket.slots) if receive else ():

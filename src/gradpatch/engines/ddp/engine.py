@@ -25,6 +25,7 @@ from gradpatch.engines.ddp.reducer import Reducer
 from gradpatch.engines.ddp.reduction import DDPReduction
 from gradpatch.engines.ddp.wrapper import ForwardHook, restore_flags, restore_reducer, retire_flags
 from gradpatch.grads.checksums import Checksums
+from gradpatch.grads.lean import LeanArrivals
 from gradpatch.grads.local import LocalGradients
 from gradpatch.grads.table import ParameterTable
 from gradpatch.grads.weak import weakly
@@ -55,7 +56,7 @@ class DDPEngine(Engine):
         # DDP's reducer spells a top-level name with a leading dot.
         table = ParameterTable(wrapper.module, {name.removeprefix(".") for name in wrapper.parameters_to_ignore})
         reached, ended = weakly(self._backward_reached_parameter), weakly(self._backward_ended)
-        gradients = LocalGradients(table, hold_nodes=True, on_task=reached, on_backward_end=ended)
+        gradients = LocalGradients(table, hold_nodes=True, on_task=reached, on_backward_end=ended, kind=LeanArrivals)
         group = group_state_of(wrapper.process_group, wrapper.device, DDPReduction)
         super().__init__(gradients, options, group)
         self.buffers = BufferSizes(wrapper, group.control)
@@ -75,6 +76,7 @@ class DDPEngine(Engine):
             "their parameters' shapes, types or strides": self.reducer.layouts.digest(),
             "the values of parameters that were replaced or added after wrapping": Checksums(newer).read().tolist(),
             "bucket_cap_mb": wrapper.bucket_bytes_cap,
+            "gradient_as_bucket_view": self.reducer.as_views,
         }
         try:
             self.group.agree(options, self._description)
@@ -88,7 +90,9 @@ class DDPEngine(Engine):
             previous.close()
         for other in engines_around(wrapper.module):
             other.state.supersede()
-        sharing.introduce(self, distributed_engines())
+        if siblings := sharing.introduce(self, distributed_engines()):
+            for engine in (engine for engine in [self, *siblings] if isinstance(engine, DDPEngine)):
+                engine.reducer.as_views = False  # Each must find a shared gradient in `.grad`.
         self.group.add(self, self._first_overlap())
         self.group.control.watch_for_stalls(self, self.options.stall_seconds)
         ddp.replace_reducer(wrapper, self)
@@ -278,6 +282,8 @@ class DDPEngine(Engine):
 
     def _backward_reached_parameter(self) -> None:
         coordinator.backward_reached_parameter(self)
+        if self.running_sync is None and not self.reducer.ready_order.hidden_arrivals.any():
+            self.reducer.arrivals.sleep_through_task()
 
     def _backward_ended(self) -> None:
         coordinator.backward_ended(self)

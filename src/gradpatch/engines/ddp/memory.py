@@ -1,15 +1,17 @@
 """A bucket's memory, and the lending of its large slots as `.grad`, which spares a copy of each."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradpatch._torch.tensors import alias_with_own_storage, is_sole_owner, storage_users
+from gradpatch._torch.tensors import alias_with_own_storage, other_owners, storage_users
 from gradpatch.engines.ddp.layouts import Layout
 from gradpatch.grads.values import is_plain
+
+_LOAN = "_gradpatch_loan"  # On the storage of a loan, which may outlive its bucket.
 
 
 class BucketMemory:
@@ -21,10 +23,14 @@ class BucketMemory:
         self._loans: dict[int, Tensor] = {}  # By the id of their slot.
         self._own_users = 0
 
-    @property
-    def is_lent(self) -> bool:
-        """Whether some of it is still a gradient's memory."""
-        return max(storage_users(self._loans.values()), default=0) > self._own_users
+    def is_lent(self, apart_from: Iterable[Tensor] = ()) -> bool:
+        """Whether any slot but these is still a gradient's memory."""
+        exempt = set(map(id, apart_from))
+        loans = [loan for key, loan in self._loans.items() if key not in exempt]
+        return max(storage_users(loans), default=0) > self._own_users
+
+    def is_free(self, slot: Tensor) -> bool:
+        return (loan := self._loans.get(id(slot))) is None or storage_users([loan]) == [self._own_users]
 
     def suits(self, size: int, like: Layout) -> bool:
         return (self.flat.dtype, self.flat.device) == (like.dtype, like.device) and size <= len(self.flat) <= 2 * size
@@ -53,12 +59,13 @@ class BucketMemory:
         The new gradient has a storage of its own, so the user can save or free it without touching its neighbours.
         """
         gradient = parameter.grad
-        if slot.stride() != parameter.stride() or not (gradient is None or _owns_its_memory(gradient)):
+        if slot.stride() != parameter.stride() or not (gradient is None or owns_its_memory(gradient)):
             return False
         loan = self._loans.get(id(slot))
         if loan is None or loan.data_ptr() != slot.data_ptr():  # Freeing or sharing a gradient moves its storage.
             loan = self._loans[id(slot)] = alias_with_own_storage(slot)
             (self._own_users,) = storage_users([loan])
+            vars(loan.untyped_storage())[_LOAN] = weakref.ref(loan)
         former = None if gradient is None else weakref.ref(gradient)
         parameter.grad = gradient = loan.data
         if former is None or former() is None:
@@ -67,5 +74,17 @@ class BucketMemory:
         return False
 
 
-def _owns_its_memory(gradient: Tensor) -> bool:
-    return is_plain(gradient) and not gradient.requires_grad and is_sole_owner(gradient)
+def owns_its_memory(gradient: Tensor) -> bool:
+    """Whether no other tensor of the user's can see it."""
+    if not is_plain(gradient) or gradient.requires_grad:
+        return False
+    others, storage = other_owners(gradient), gradient.untyped_storage()
+    if (loan := getattr(storage, _LOAN, None)) is not None:
+        return others == (loan() is not None)
+    return not others and storage.resizable()  # One that cannot be resized is borrowed, as from NumPy.
+
+
+def lies_in(gradient: Tensor | None, slot: Tensor) -> bool:
+    if gradient is None or not is_plain(gradient):
+        return False
+    return gradient.data_ptr() == slot.data_ptr() and gradient.stride() == slot.stride()

@@ -57,8 +57,8 @@ class EarlyBuckets:
         self._hold |= len(counters) < len(groups) or len(devices) > 1  # Several devices mean several threads.
         if self._group.sole_overlap in (Overlap.ON_TRIAL, Overlap.PLACED):
             self._follow_anchors(reducers[0])
-        for engine, reducer in zip(self._passes, reducers):
-            readiness = self._readiness[engine] = reducer.follow_backward()
+        for engine, reducer_pass in self._passes.items():
+            readiness = self._readiness[engine] = reducer_pass.follow_backward(may_sleep=self._places is None)
             readiness.on_ready = None if self._hold else self._send_ready
         ahead = [engine for engine, one in self._readiness.items() if engine.state.armed and one.reaches_model]
         self._choose_models({*wanted, *ahead})
@@ -145,6 +145,8 @@ class EarlyBuckets:
             self._look_for_collectives()
             keeps_state = reducer_pass.reducer.hook_keeps_state
             ready = self._readiness[queue[0]].is_ready(reducer_pass.sent_early, may_guess=not keeps_state)
+            # Until a model's first gradient, its `.grad` may still be rescaled for a batch weight.
+            ready &= self._readiness[queue[0]].count > 0 or not reducer_pass.reducer.as_views
             if not ready or self.saw_collective or not self._is_in_place(reducer_pass):
                 return
             self._send_next(reducer_pass)

@@ -1,7 +1,7 @@
 """When each bucket is ready to leave. This is timing alone: a wrong guess costs traffic, never a gradient."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +9,22 @@ from numpy.typing import NDArray
 
 from gradpatch._torch.autograd import current_task, will_execute
 from gradpatch.engines.ddp.plan import Indices
-from gradpatch.grads.arrivals import NEVER, Arrivals
+from gradpatch.grads.arrivals import NEVER
+from gradpatch.grads.lean import LeanArrivals, Sleepers
 
 _ORDER_SCALE = 1 << 30
+_STEADY_AFTER = 2  # Repeats of one order.
+
+
+class _Replay(NamedTuple):
+    """How to follow a backward that goes like the last ones, with only the last hook of each bucket awake."""
+
+    announced: list[bool]
+    buckets: Sequence[Indices]
+    sleepers: dict[Hashable, Sleepers]  # By bucket.
+    awake: list[int]  # In the order of their arrival.
+    due: list[int]
+    waiting: list[int]
 
 
 def stream_on(device: torch.device) -> Any:
@@ -29,6 +42,8 @@ class ReadyOrder:
         self.hidden_arrivals = np.zeros(count, np.int64)
         self.arrival: NDArray[np.int64] = np.full(count, -1, np.int64)
         self.last_arrivals: list[int] = []
+        self.repeats = 0  # Of that order.
+        self.replay: _Replay | None = None
         self.stream_of: dict[int, Any] = {}  # The stream on which each parameter's node runs, if it has one.
         self.streams: set[Any] = set()  # All of those.
         self.stream_unknown: set[int] = set()
@@ -36,6 +51,7 @@ class ReadyOrder:
 
     def forget_streams(self) -> None:
         """Look at each node's stream again. A node keeps the one that it was made on, so one look is enough."""
+        self.replay = None
         self.stream_unknown = {index for index, device in enumerate(self.devices) if device.type != "cpu"}
 
     def note_stream(self, index: int) -> None:
@@ -54,8 +70,16 @@ class Readiness:
     """Which of a model's buckets one backward has filled. Make it inside that backward."""
 
     def __init__(
-        self, hooks: Arrivals, learned: ReadyOrder, buckets: Sequence[Indices], numbers: NDArray[np.intp]
+        self,
+        hooks: LeanArrivals,
+        learned: ReadyOrder,
+        buckets: Sequence[Indices],
+        numbers: NDArray[np.intp],
+        on_arrivals: Callable[[list[int]], None] | None,
+        may_sleep: bool,
     ) -> None:
+        """`numbers` has each parameter's bucket. `on_arrivals`, if given, hears of each gradient in its own hook."""
+        self._on_arrivals, self._may_sleep = on_arrivals, may_sleep
         self.on_ready: Callable[[], None] | None = None
         self.streams: set[Any] = set()  # Those of this backward's arrivals.
         # Autograd makes a node's stream wait for the others only if it delivers a defined gradient there.
@@ -63,17 +87,23 @@ class Readiness:
         self._hooks, self._learned, self._buckets, self._bucket_of = hooks, learned, buckets, numbers.tolist()
         self._task = current_task()
         self._announced = will_execute(hooks.nodes)
-        due = learned.hidden_arrivals + np.frombuffer(bytes(self._announced), np.uint8)
-        self._due: list[int] = due.tolist()
-        # The last entry stands for the tail.
-        waiting = np.bincount(numbers[due > 0], minlength=len(buckets) + 1)
-        self._waiting: list[int] = waiting.tolist()
+        replay = learned.replay if may_sleep else None
+        self._replay = replay if replay and replay.buckets is buckets and replay.announced == self._announced else None
+        if self._replay is None:
+            due = learned.hidden_arrivals + np.frombuffer(bytes(self._announced), np.uint8)
+            # The last entry stands for the tail.
+            self._due, self._waiting = due.tolist(), np.bincount(numbers[due > 0], minlength=len(buckets) + 1).tolist()
+        else:
+            self._due, self._waiting = list(self._replay.due), list(self._replay.waiting)
+            self.streams.update(learned.streams)
         self._furthest = -1
         self._stream_missed = False
         self.arrivals: list[int] = []
         self._hidden: list[int] = []
         # A guess may fall due at any arrival, and a stream can be read only in the parameter's own hook.
-        self._watchful = bool(learned.hidden_arrivals.any()) or any(self._announced[i] for i in learned.stream_unknown)
+        self._watchful = self._replay is None and (
+            bool(learned.hidden_arrivals.any()) or any(self._announced[i] for i in learned.stream_unknown)
+        )
         hooks.read_by(self._catch_up)
         hooks.log.read_at = 1  # The first buckets may have nothing to wait for.
 
@@ -103,6 +133,8 @@ class Readiness:
         """Take in the arrivals since the last call, and sleep until a bucket can next be complete."""
         log, learned = self._hooks.log, self._learned
         due, waiting, bucket_of = self._due, self._waiting, self._bucket_of
+        if self._replay is not None and in_hook and not self.arrivals and log.task == self._task:
+            self._hooks.sleep(self._replay.sleepers)
         self.arrivals += log.order
         if log.task != self._task:
             self._hidden += log.order
@@ -120,9 +152,15 @@ class Readiness:
                 waiting[bucket_of[index]] -= 1
                 if self._watchful and bucket_of[index] < len(self._buckets):
                     self._furthest = max(self._furthest, bucket_of[index])
+        if self._on_arrivals is not None and in_hook and len(self.streams) <= 1 and not self._stream_missed:
+            self._on_arrivals(log.order)
         if self.on_ready is not None and in_hook:
             self.on_ready()
-        log.read_at = 1 if self._watchful or not self.stream_is_ordered else next(filter(None, waiting[:-1]), NEVER)
+        log.read_at = (
+            1
+            if self._watchful or self._on_arrivals or not self.stream_is_ordered
+            else next(filter(None, waiting[:-1]), NEVER)
+        )
 
     def is_ready(self, number: int, may_guess: bool) -> bool:
         if self._stream_missed or not self._waiting[number]:
@@ -133,8 +171,14 @@ class Readiness:
 
     def update_ready_order(self) -> None:
         learned = self._learned
-        if self.arrivals and self.arrivals != learned.last_arrivals:
-            learned.last_arrivals = self.arrivals
+        if self._replay is not None and not self._hidden:
+            if self.arrivals != self._replay.awake:
+                learned.replay, learned.repeats = None, 0
+            return
+        learned.replay, learned.repeats = None, learned.repeats + 1
+        if self.arrivals != learned.last_arrivals:
+            learned.last_arrivals, learned.repeats = self.arrivals, 0
+        if self.arrivals and not learned.repeats and self._replay is None:
             learned.arrival[self.arrivals] = np.arange(len(self.arrivals)) * (_ORDER_SCALE // len(self.arrivals))
         if self._hidden:
             counts = np.bincount(self._hidden, minlength=len(self._due))
@@ -142,3 +186,21 @@ class Readiness:
         # A parameter that came directly and not through a checkpoint is no longer waited for there.
         if len(self._hidden) < len(self.arrivals) and learned.hidden_arrivals.any():
             learned.hidden_arrivals[np.setdiff1d(self.arrivals, self._hidden)] = 0
+        is_plain = not (self._watchful or self._hidden) and len(self.arrivals) == sum(self._announced) > 0
+        if self._may_sleep and is_plain and learned.repeats >= _STEADY_AFTER:
+            learned.replay = self._plan_replay()
+
+    def _plan_replay(self) -> _Replay:
+        members: dict[int, list[int]] = {}
+        for index in self.arrivals:
+            members.setdefault(self._bucket_of[index], []).append(index)
+        due, waiting = [0] * len(self._due), [0] * len(self._waiting)
+        for number, indices in members.items():
+            due[indices[-1]] = waiting[number] = 1
+        awake = {self.arrivals[0], *(indices[-1] for indices in members.values())}
+        sleepers: dict[Hashable, Sleepers] = {
+            number: self._hooks.sleepers([index for index in indices if index not in awake])
+            for number, indices in members.items()
+        }
+        order = [index for index in self.arrivals if index in awake]
+        return _Replay(self._announced, self._buckets, sleepers, order, due, waiting)

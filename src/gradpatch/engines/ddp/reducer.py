@@ -1,6 +1,7 @@
 """What lasts from one synchronisation of a DDP model to the next: its plan, its buckets and its comm hook."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 import torch.distributed as dist
@@ -14,7 +15,8 @@ from gradpatch.engines.ddp.bucket import Bucket
 from gradpatch.engines.ddp.comm_hook import CommHook
 from gradpatch.engines.ddp.layouts import Layouts
 from gradpatch.engines.ddp.plan import Indices, Plan
-from gradpatch.engines.ddp.ready_order import Readiness, ReadyOrder
+from gradpatch.engines.ddp.ready_order import Readiness, ReadyOrder, stream_on
+from gradpatch.grads.lean import LeanArrivals
 from gradpatch.grads.local import LocalGradients, Mask
 from gradpatch.safety import sparse_weights
 
@@ -26,11 +28,13 @@ class Reducer:
         self, wrapper: DistributedDataParallel, gradients: LocalGradients, control: ControlGroup, anchors: Anchors
     ) -> None:
         self.gradients, self.control = gradients, control
+        self.arrivals = cast(LeanArrivals, gradients.arrivals)
         self.process_group: dist.ProcessGroup = wrapper.process_group
         self.layouts = layouts = Layouts(gradients.table)
         self.ready_order = ReadyOrder([layout.device for layout in layouts])
         self.anchors, self.earliest_places = anchors, np.zeros(len(layouts), np.int64)
         self.plan = Plan(layouts.kinds, [one.numel * one.dtype.itemsize for one in layouts], wrapper.bucket_bytes_cap)
+        self._lends_all = self.as_views = bool(wrapper.gradient_as_bucket_view)  # Shared parameters end the latter.
         self.hook: CommHook | None = None
         self.futures: list[Any] = []  # DDP's own, such as a buffer hook's. They end with the synchronisation.
         self.buckets: list[Bucket] = []
@@ -49,17 +53,31 @@ class Reducer:
         self.gradients.table.require_same_parameters()
         if self.layouts.any_moved() and self.gradients.arrivals.attach():
             self.ready_order.forget_streams()
+        # Only a defined gradient makes its node's stream wait for the others.
+        if (streams := self.ready_order.streams) and streams != {stream_on(self.layouts.devices[0])}:
+            self.arrivals.hook_nodes()
 
-    def follow_backward(self) -> Readiness:
-        return Readiness(self.gradients.arrivals, self.ready_order, self.plan.buckets, self._bucket_of)
+    @property
+    def all_buckets(self) -> list[Bucket]:
+        return [*self._tail.values(), *self.buckets]
+
+    def follow_backward(self, on_arrivals: Callable[[list[int]], None] | None, may_sleep: bool) -> Readiness:
+        is_plain = self.arrivals.is_lean and on_arrivals is None and not self.hook_keeps_state and may_sleep
+        return Readiness(self.arrivals, self.ready_order, self.plan.buckets, self._bucket_of, on_arrivals, is_plain)
 
     def tail_buckets(self, members: Mask, senders: NDArray[np.intp]) -> list[tuple[Bucket, int | None]]:
         """Buckets for this step alone. They reuse the last step's, or their memory."""
         tail = self.plan.split_tail(members, senders) if members.any() else []
         kept = {indices: self._tail.pop(indices) for indices, _ in tail if indices in self._tail}
         spares = iter(self._tail.values())
-        self._tail = {i: kept.get(i) or Bucket(i, self.layouts, next(spares, None)) for i, _ in tail}
+        self._tail = {i: kept.get(i) or Bucket(i, self.layouts, self._lends_all, next(spares, None)) for i, _ in tail}
         return [(self._tail[indices], sender) for indices, sender in tail]
+
+    def homes(self) -> dict[int, tuple[Bucket, int]]:
+        """For each large parameter that is steadily used: the bucket that has memory for it, and its place there."""
+        buckets = (bucket for bucket in self.all_buckets if bucket.slots)
+        places = ((b.members[place], b, place) for b in buckets for place in range(b.lendable_slots))
+        return {index: (bucket, place) for index, bucket, place in places if self.plan.members[index]}
 
     def adapt_plan(self, used: Mask) -> None:
         if (members := self.plan.review(used)) is not None:
@@ -80,7 +98,9 @@ class Reducer:
 
     def _build_buckets(self) -> None:
         kept, self._tail = {bucket.planned: bucket for bucket in self.buckets}, {}
-        self.buckets = [kept.get(indices) or Bucket(indices, self.layouts) for indices in self.plan.buckets]
+        self.buckets = [
+            kept.get(indices) or Bucket(indices, self.layouts, self._lends_all) for indices in self.plan.buckets
+        ]
         self._bucket_of.fill(len(self.buckets))  # The tail's number.
         for number, bucket in enumerate(self.buckets):
             self._bucket_of[bucket.indices] = number

@@ -1,7 +1,8 @@
 """One model's gradients through one synchronisation: packed, summed and handed back.
 
 A bucket carries copies, and `.grad` stays local until the used map is in. So a gradient that grows after its bucket
-has left is simply sent again, whole, and a step that the used map refuses loses nothing.
+has left is simply sent again, whole, and a step that the used map refuses loses nothing. `views.py` keeps that up
+without the copies.
 """
 
 from collections import deque
@@ -18,8 +19,11 @@ from gradpatch._torch.c10d import CollectiveWatch, collective_counters
 from gradpatch.comm.gloo import recent_work
 from gradpatch.comm.used_map import ModelMap
 from gradpatch.engines.ddp.bucket import Bucket
+from gradpatch.engines.ddp.memory import lies_in
+from gradpatch.engines.ddp.ready_order import Readiness
 from gradpatch.engines.ddp.reducer import Reducer
 from gradpatch.engines.ddp.sparse import sum_of_sparse
+from gradpatch.engines.ddp.views import BucketViews
 from gradpatch.grads.aliases import write_all
 from gradpatch.grads.arrivals import CLEARED, SENT, UNUSED, USED
 from gradpatch.grads.local import Mask
@@ -44,26 +48,51 @@ class ReducerPass:
         self._inherited = [parameter.grad is not None for parameter in self._parameters]
         self._in_flight: deque[tuple[Bucket, Callable[[], Any]]] = deque()
         self._hook_has_idle_slots = True
+        self._views = BucketViews(reducer) if reducer.as_views else None
+        self._has_backward = False
+        self._part: ModelMap | None = None
 
     @property
     def has_unsent_buckets(self) -> bool:
         return self.sent_early < len(self.reducer.buckets)
 
+    def follow_backward(self, may_sleep: bool) -> Readiness:
+        self._has_backward = True
+        return self.reducer.follow_backward(
+            None if self._views is None else torch.no_grad()(self._views.follow), may_sleep
+        )
+
+    @torch.no_grad()
     def send_next_bucket(self) -> None:
         """Send a planned bucket before the used map, with whatever this rank has for it by now."""
-        buckets, marks = self.reducer.buckets, self._marks
+        buckets, marks, views = self.reducer.buckets, self._marks, self._views
         bucket = buckets[self.sent_early]
+        self.reducer.arrivals.wake(self.sent_early)  # What arrives from now on is late.
+        release = views is not None and self._review_before_taking(bucket)
         gradients = [g if g is None or g.layout is _STRIDED else None for g in self._offers(bucket.members)]
+        self._claim(bucket, gradients, overwrite=release)
         self._send(bucket, gradients, self.sent_early, last=bucket is buckets[-1])
         marks[bucket.indices[marks[bucket.indices] == USED]] = SENT
         self.sent_early += 1
+        if views is not None:
+            views.take(bucket, gradients, self._weighing.factors(), release)
+            del gradients
+            views.release()
+
+    def own_tensors(self) -> list[Tensor]:
+        """The parameters whose gradient does not lie in a bucket."""
+        lent = set(self._views.in_slots(self.reducer.all_buckets)) if self._views else ()
+        return [parameter for index, parameter in enumerate(self._parameters) if index not in lent]
 
     def describe(self, part: ModelMap, after_backward: bool) -> None:
         """Enter this rank's gradients in the used map."""
-        parameters, marks = self._parameters, self._marks
+        parameters, marks, self._part = self._parameters, self._marks, part
+        if self._views is not None:
+            self._views.describe(part)
         codes = [_ABSENT if (g := p.grad) is None else _DENSE if g.layout is _STRIDED else _SPARSE for p in parameters]
         kinds = np.frombuffer(bytes(codes), np.uint8)
         held = kinds != _ABSENT
+        marks[~held] = UNUSED
         self.reducer.gradients.local_passes.review_unchanged()
         if after_backward:
             self.reducer.gradients.mark_unseen(held)
@@ -81,6 +110,9 @@ class ReducerPass:
         """Send what has not yet left in full, and put the scaled means into `.grad`."""
         reducer, dense = self.reducer, chosen & (part.dense > 0)
         on_time = dense & reducer.plan.members & (part.late == 0) if self.sent_early else np.zeros_like(dense)
+        self._restore(
+            ~on_time | (self._in_buckets_with(dense & ~on_time) if reducer.hook_keeps_state else False), before_writing
+        )
         if not reducer.hook_keeps_state:
             senders = part.sole_senders(self._control.size) if reducer.hook is None else np.full(len(dense), -1)
             tail = self._send_tail(dense & ~on_time, senders, scales)
@@ -91,6 +123,8 @@ class ReducerPass:
         before_writing()
         for bucket, valid in results:
             self._hand_back(bucket, valid, scales)
+        if self._views is not None:
+            self._views.forget()
         if not reducer.hook_keeps_state:
             reducer.adapt_plan(dense)
         self._clean_up_hook(dense)
@@ -115,8 +149,52 @@ class ReducerPass:
     def finish(self) -> None:
         """Wait for the buckets that left although the model was not averaged in the end."""
         self.wait()
+        self._restore(np.ones(len(self._parameters), bool), lambda: None)
         if self.sent_early and self._hook_has_idle_slots:
             self._clean_up_hook(np.zeros(len(self._parameters), bool))
+
+    def _review_before_taking(self, bucket: Bucket) -> bool:
+        """Look at the values that will be gone by the end of backward. Return whether they may go."""
+        gradients = self.reducer.gradients
+        if not self.sent_early:
+            gradients.local_passes.review_unchanged()
+        if self._has_backward:
+            held = np.zeros(len(self._parameters), bool)
+            held[list(gradients.held(bucket.members[: bucket.large_slots]))] = True
+            gradients.mark_unseen(held)
+        factors = self._weighing.factors()
+        # In these cases the used map may call for the local values. In fp16, a wrong bound spoils their sum.
+        unusual = not self._has_backward or gradients.got_nothing or gradients.may_hold_earlier_result
+        weighted = factors is not None and (self._weighing.is_narrow() or not factors[bucket.indices].all())
+        return bucket.lendable_slots > 0 and not (unusual or weighted)
+
+    def _restore(self, chosen: Mask, before_writing: Callable[[], None]) -> None:
+        if self._views is not None and self._part is not None and (indices := self._views.sent_of(chosen)):
+            self.wait()
+            before_writing()
+            self._views.restore(indices, self._part)
+
+    def _in_buckets_with(self, chosen: Mask) -> Mask:
+        together = np.zeros_like(chosen)
+        for bucket in self.reducer.buckets if self._views else ():
+            together[bucket.indices] = chosen[bucket.indices].any()
+        return together
+
+    def _claim(self, bucket: Bucket, gradients: list[Tensor | None], overwrite: bool = True) -> None:
+        bucket.claim_buffer() if self._views is None else self._views.claim(bucket, gradients, overwrite)
+
+    def _send_for_good(self, bucket: Bucket, dense: Mask, number: int = 0, last: bool = False) -> None:
+        """Send a bucket after the used map. Nothing can then call for the local values."""
+        gradients = self._densified(bucket, dense)
+        self._claim(bucket, gradients)
+        self._send(bucket, gradients, number, last)
+        del gradients
+        self._lend_early(bucket, dense)
+
+    def _lend_early(self, bucket: Bucket, valid: Mask) -> None:
+        for index, slot in zip(bucket.members, bucket.slots[: bucket.lendable_slots if self._views else 0]):
+            if valid[index] and not lies_in(self._parameters[index].grad, slot):
+                bucket.memory.lend(slot, self._parameters[index])
 
     def _clean_up_hook(self, used: Mask) -> None:
         self._hook_has_idle_slots = False
@@ -140,12 +218,12 @@ class ReducerPass:
         tail, group = self.reducer.tail_buckets(members, senders), self.reducer.process_group
         for bucket, sender in tail:
             if sender is None:
-                self._send(bucket, self._densified(bucket, members))
+                self._send_for_good(bucket, members)
                 continue
+            self._claim(bucket, self._offers(bucket.members))
             if sender == self._control.rank:
                 self._pack(bucket, self._offers(bucket.members), scales[bucket.indices] / self._control.size)
-            else:
-                bucket.claim_buffer()
+            self._lend_early(bucket, members)
             scales[bucket.indices] = 1
             with self._control.waiting_for(_SENDING):
                 work = dist.broadcast(bucket.buffer, dist.get_global_rank(group, sender), group, True)
@@ -159,7 +237,7 @@ class ReducerPass:
             if number >= self.sent_early or missing[bucket.indices].any():
                 # Hooks count steps by the last bucket, so there is only one in a step.
                 last = not self.sent_early and number == len(buckets) - 1
-                self._send(bucket, self._densified(bucket, dense), number, last)
+                self._send_for_good(bucket, dense, number, last)
         self.wait()
 
     def _offers(self, indices: list[int]) -> list[Tensor | None]:
@@ -186,7 +264,11 @@ class ReducerPass:
     def _densified(self, bucket: Bucket, dense: Mask) -> list[Tensor | None]:
         """The offers for a bucket. A sparse gradient goes into one when another rank's is dense."""
         return [
-            gradient if gradient is None or gradient.layout is _STRIDED else gradient.to_dense() if dense[i] else None
+            None
+            if gradient is None or not dense[i]
+            else gradient
+            if gradient.layout is _STRIDED
+            else gradient.to_dense()
             for i, gradient in zip(bucket.members, self._offers(bucket.members))
         ]
 
@@ -214,7 +296,13 @@ class ReducerPass:
         targets, sources, lendable, lend = [], [], bucket.lendable_slots, bucket.memory.lend
         for place in np.flatnonzero(valid).tolist():
             parameter = parameters[members[place]]
-            if place < lendable and not self._inherited[members[place]] and lend(slots[place], parameter):
+            if place < bucket.large_slots and lies_in(parameter.grad, slots[place]):
+                continue
+            if (
+                place < lendable
+                and (self._views or not self._inherited[members[place]])
+                and lend(slots[place], parameter)
+            ):
                 continue
             if (gradient := parameter.grad) is None or gradient.layout is not _STRIDED:
                 gradient = parameter.grad = torch.empty_like(parameter, dtype=bucket.buffer.dtype)

@@ -1,5 +1,6 @@
 """The DDP models of one group through one synchronisation."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -95,7 +96,11 @@ class DDPReduction:
         """Separate aliased gradients: once, and across all models, since one's gradient may lie in another's."""
         if not self._separated:
             self._separated = True
-            separate([p for engine in distributed_engines() for p in engine.gradients.parameters], self._graph)
+            tensors = (
+                self._passes[e].own_tensors() if e in self._passes else e.gradients.parameters
+                for e in distributed_engines()
+            )
+            separate(list(itertools.chain.from_iterable(tensors)), self._graph)
 
     def _require_collective_in_one_place(self) -> None:
         """Raise if a collective of the model's own has come between different buckets on different ranks."""

@@ -1,0 +1,131 @@
+"""Arrival hooks that can sleep through a backward whose course is known, so that no Python runs for each tensor.
+
+A hook on an autograd node costs host time for good, even once it is removed. One on the tensor does not. But that
+cannot tell whether its gradient was defined, and the user's own may follow it. Where either matters, nodes are hooked.
+"""
+
+import functools
+import operator
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from gradpatch._torch.autograd import after_current_task, will_execute
+from gradpatch._torch.dynamo import skip_when_compiling
+from gradpatch.grads.arrivals import UNUSED, USED, Arrivals
+from gradpatch.grads.weak import weakly
+
+
+class Sleepers:
+    """The hooks of some parameters, which sleep and wake together."""
+
+    def __init__(self, indices: Sequence[int], hooks: "dict[int, tuple[Any, int, Callable[..., None]]]") -> None:
+        self.indices = np.array(indices, np.intp)
+        self.tables = [hooks[index][0] for index in indices]
+        self.keys = [hooks[index][1] for index in indices]
+        self.hooks = [hooks[index][2] for index in indices]
+
+
+class LeanArrivals(Arrivals):
+    """Like `Arrivals` with `hold_nodes`. While it `is_lean`, a `.grad` that backward reaches counts as given."""
+
+    def __init__(self, parameters: Sequence[Tensor], *, hold_nodes: bool, on_task: Callable[[], None]) -> None:
+        self.is_lean = _tensor_hooks_hear_of_undefined_gradients()
+        self._on_task = on_task
+        self._hooks: dict[int, tuple[Any, int, Callable[..., None]]] = {}
+        self._tables: list[Any] = []
+        self._asleep: dict[Hashable, Sleepers] = {}
+        self._local: tuple[list[bool] | None, Sleepers] | None = None
+        super().__init__(parameters, hold_nodes=hold_nodes, on_task=weakly(self._task_began))
+
+    def hook_nodes(self) -> None:
+        if self.is_lean:
+            self.is_lean, self.log.skips_read, self._asleep = False, True, {}
+            self.nodes[:] = [None] * len(held := list(self.nodes))
+            self.attach()
+            del held  # They had to stay alive until they were hooked.
+
+    def sleepers(self, indices: Sequence[int]) -> Sleepers:
+        return Sleepers(indices, self._hooks)
+
+    def sleep(self, groups: dict[Hashable, Sleepers]) -> None:
+        """Mark these as used, and take their hooks off until `wake` or the end of the running task."""
+        if self.is_lean and not self._asleep:
+            self._asleep = dict(groups)
+            for group in groups.values():
+                self.marks[group.indices] = USED
+                deque(map(operator.delitem, group.tables, group.keys), 0)
+            after_current_task(_Alarm(weakly(self._wake_all)))
+
+    def sleep_through_task(self) -> None:
+        """Mark all that the running task will reach. Call it for a backward whose gradients stay where they are."""
+        if self.is_lean:
+            ahead = will_execute(self.nodes) if UNUSED in self.log.marks else None
+            if self._local is None or self._local[0] != ahead:
+                self._local = ahead, self.sleepers([index for index in self._hooks if ahead is None or ahead[index]])
+            self.sleep({None: self._local[1]})
+
+    def wake(self, key: Hashable) -> None:
+        if (group := self._asleep.pop(key, None)) is not None and self.close.alive:
+            deque(map(operator.setitem, group.tables, group.keys, group.hooks), 0)
+
+    def _wake_all(self) -> None:
+        for key in list(self._asleep):
+            self.wake(key)
+
+    def _task_began(self) -> None:
+        if self.is_lean and not self._asleep and sum(map(len, self._tables)) != len(self._tables):
+            self.hook_nodes()
+        self._on_task()
+
+    def _hook_node(self, index: int, parameter: Tensor) -> bool:
+        if not self.is_lean:
+            return super()._hook_node(index, parameter)
+        if index not in self._handles:
+            skip_when_compiling(hook := self.log.accumulated_hook(index))
+            handle = parameter.register_post_accumulate_grad_hook(hook)
+            self._handles[index], self._hooks[index] = [handle], (handle.hooks_dict_ref(), handle.id, hook)
+            self._tables.append(self._hooks[index][0])
+            self._local = None
+        former, self.nodes[index] = self.nodes[index], get_gradient_edge(parameter).node
+        return self.nodes[index] is not former
+
+
+class _Alarm:
+    """A callback for the end of a task. Autograd drops those after an exception, and then it rings as well."""
+
+    def __init__(self, ring: Callable[[], None]) -> None:
+        self._ring: Callable[[], None] | None = ring
+
+    def __call__(self) -> None:
+        ring, self._ring = self._ring, None
+        if ring is not None:
+            ring()
+
+    __del__ = __call__
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        return None
+
+
+@functools.cache
+def _tensor_hooks_hear_of_undefined_gradients() -> bool:
+    """Older torches skip them, and would hide a kernel that adds into `.grad` itself."""
+    heard: list[Tensor] = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        leaf.register_post_accumulate_grad_hook(heard.append)
+        _NoGradient.apply(leaf).backward()
+    return bool(heard)
