@@ -13,6 +13,8 @@ _OBJECT_DEPTH = 5
 
 def leaves_in(value: object) -> list[Tensor | nn.Module]:
     """The tensors and modules inside containers, dataclasses and plain objects, each once."""
+    if isinstance(value, Tensor):
+        return [value]
     found: list[Tensor | nn.Module] = []
     seen: dict[int, object] = {}  # Holding the objects keeps their ids unique.
     queue = deque([(value, 0)])

@@ -158,15 +158,17 @@ def parameters_at_wrapping(wrapper: Any) -> list[nn.Parameter]:
 
 
 def uses_python_reducer(wrapper: Any) -> bool:
-    return bool(getattr(wrapper, "_use_python_reducer", False))
+    return bool(vars(wrapper).get("_use_python_reducer"))
 
 
 def delays_all_reduce(wrapper: Any) -> bool:
-    return bool(getattr(wrapper, "_delay_all_reduce_params", None))
+    return bool(vars(wrapper).get("_delay_all_reduce_params"))
 
 
 def divides_by_active_ranks(wrapper: Any) -> bool:
-    return not getattr(wrapper, "_divide_by_initial_world_size", True)
+    return wrapper is not None and not vars(wrapper).get(
+        "_divide_by_initial_world_size", True
+    )  # getattr is slow to miss.
 
 
 def is_under_join(wrapper: Any) -> bool:

@@ -39,10 +39,9 @@ def compiler_is_loaded() -> bool:
 
 
 def compiled_autograd_is_on() -> bool:
-    from torch._dynamo import compiled_autograd, config
-
-    running = getattr(compiled_autograd, "in_compiled_autograd_region", False)
-    return bool(running or compiled_autograd.compiled_autograd_enabled or getattr(config, "compiled_autograd", False))
+    state = vars(sys.modules.get("torch._dynamo.compiled_autograd", sys))
+    running = state.get("in_compiled_autograd_region") or state.get("compiled_autograd_enabled")
+    return bool(running or getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False))
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

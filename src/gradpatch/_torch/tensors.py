@@ -16,13 +16,16 @@ _MOST_FOREACH_ELEMENTS = (1 << 31) - 1
 _dtype_of = operator.attrgetter("dtype")
 
 
-def _suit_foreach(tensors: list[Tensor]) -> bool:
-    return bool(tensors) and max(map(Tensor.numel, tensors)) <= _MOST_FOREACH_ELEMENTS
+def _suit_foreach(tensors: list[Tensor], most_elements: int | None = None) -> bool:
+    return bool(tensors) and (most_elements or max(map(Tensor.numel, tensors))) <= _MOST_FOREACH_ELEMENTS
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy each source into its target. On CUDA, this and the next calls launch one kernel for many tensors."""
-    if _suit_foreach(targets):
+def copy_all(targets: list[Tensor], sources: list[Tensor], most_elements: int | None = None) -> None:
+    """Copy each source into its target. On CUDA, this and the next calls launch one kernel for many tensors.
+
+    A caller that knows a bound on their sizes spares a look at each.
+    """
+    if _suit_foreach(targets, most_elements):
         torch._foreach_copy_(targets, sources)
     else:
         for target, source in zip(targets, sources):

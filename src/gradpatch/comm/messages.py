@@ -41,7 +41,7 @@ def frame(message: Message, number: int, payload: Words, words: int) -> Words:
     """
     framed = np.zeros(HEADER_WORDS + words, np.int64)
     framed[_KINDS.index(message)] = 1
-    framed[HEADER_WORDS - 2 : HEADER_WORDS] = number % _NUMBERS, (number % _NUMBERS) ** 2
+    framed[HEADER_WORDS - 2], framed[HEADER_WORDS - 1] = number % _NUMBERS, (number % _NUMBERS) ** 2
     framed[HEADER_WORDS : HEADER_WORDS + len(payload)] = payload
     return framed
 

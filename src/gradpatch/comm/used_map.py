@@ -1,7 +1,9 @@
 """The used map: the message that ends each backward. Each rank fills in its own figures, and gets their sums."""
 
+import functools
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +63,11 @@ class ModelFact(IntEnum):
 _MODEL_FACTS = len(ModelFact)
 
 
+@functools.lru_cache(maxsize=8)
+def _bits_of(number: int) -> Counts:
+    return (number >> _BITS & 1).astype(np.uint16)
+
+
 class AllEqual:
     """Tells whether the ranks that enter a number enter the same one: each low bit is then set on all or on none."""
 
@@ -69,7 +76,7 @@ class AllEqual:
 
     def enter(self, number: int | None) -> None:
         if number is not None:
-            self._counts[:] = ((number & 0x7FFF) << 1 | 1) >> _BITS & 1
+            self._counts[:] = _bits_of((number & 0x7FFF) << 1 | 1)
 
     @property
     def holds(self) -> bool:
@@ -83,7 +90,7 @@ class ModelMap:
     _HEADER = _MODEL_FACTS + 3 * _ALL_EQUAL_COUNTS
 
     def __init__(self, counts: Counts, amounts: Words) -> None:
-        self.facts = counts[:_MODEL_FACTS]
+        self.facts: Any = counts[:_MODEL_FACTS].data  # A memoryview is quicker with single numbers.
         all_equal = counts[_MODEL_FACTS : self._HEADER].reshape(3, -1)
         self.steps, self.learning_rates, self.passes = map(AllEqual, all_equal)
         # The batch weights and this rank's share of an earlier result. Then, with room, each parameter's weights.
@@ -101,7 +108,7 @@ class ModelMap:
         """Enter the parameters for which this rank has a dense or a sparse gradient to send."""
         self.dense[:] = dense
         if size <= _MOST_RANKS_TO_NAME:  # Where one rank alone has an offer, the sum of their numbers names it.
-            self._senders[:] = dense * rank + sparse * size
+            self._senders[dense], self._senders[sparse] = rank, size
 
     def sole_senders(self, size: int) -> NDArray[np.intp]:
         """For each parameter, the only rank that has anything to send, or -1."""
@@ -124,7 +131,7 @@ class UsedMap:
         end = 1 + (_RANK_FACTS + sum(lengths)) // _LANES
         self.words = np.zeros(end + sum(amounts), np.int64)
         counts = self.words.view(np.uint16)
-        self.facts = counts[:_RANK_FACTS]
+        self.facts: Any = counts[:_RANK_FACTS].data
         self.models = []
         start = _RANK_FACTS
         for length, words in zip(lengths, amounts):

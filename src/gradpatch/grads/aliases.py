@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradpatch._torch.tensors import copy_all, have_own_storages, storage_address, storage_users
-from gradpatch.grads.values import has_memory, is_plain
+from gradpatch.grads.values import gradients_of, has_memory, is_plain
 
 
 def separate(parameters: Sequence[Tensor], graph: Iterable[Any]) -> None:
@@ -19,7 +19,7 @@ def separate(parameters: Sequence[Tensor], graph: Iterable[Any]) -> None:
 
     `graph` holds nodes of this backward. The other leaves below them keep their local gradients.
     """
-    if have_own_storages([gradient for parameter in parameters if (gradient := parameter.grad) is not None]):
+    if have_own_storages([gradient for gradient in gradients_of(parameters) if gradient is not None]):
         return
     dense: dict[int, Tensor] = {}
     for parameter in parameters:
@@ -40,10 +40,10 @@ def separate(parameters: Sequence[Tensor], graph: Iterable[Any]) -> None:
         gradient.data = gradient.clone()
 
 
-def write_all(gradients: list[Tensor], values: list[Tensor]) -> None:
+def write_all(gradients: list[Tensor], values: list[Tensor], most_elements: int | None = None) -> None:
     """Copy the values into the gradients' own memory, wherever that can hold them."""
     try:
-        copy_all(gradients, values)
+        copy_all(gradients, values, most_elements)
     except RuntimeError:  # Such gradients are too rare to look for in every step.
         for gradient, value in zip(gradients, values):
             if _is_expanded(gradient):

@@ -40,7 +40,7 @@ class LeanArrivals(Arrivals):
         self._hooks: dict[int, tuple[Any, int, Callable[..., None]]] = {}
         self._tables: list[Any] = []
         self._asleep: dict[Hashable, Sleepers] = {}
-        self._local: tuple[list[bool] | None, Sleepers] | None = None
+        self._local: tuple[list[bool] | None, Sleepers] | None = None  # For the parameters that the last one reached.
         super().__init__(parameters, hold_nodes=hold_nodes, on_task=weakly(self._task_began))
 
     def hook_nodes(self) -> None:
@@ -65,9 +65,9 @@ class LeanArrivals(Arrivals):
     def sleep_through_task(self) -> None:
         """Mark all that the running task will reach. Call it for a backward whose gradients stay where they are."""
         if self.is_lean:
-            ahead = will_execute(self.nodes) if UNUSED in self.log.marks else None
+            ahead = will_execute(self.nodes) if UNUSED in self.log.marks else self._local and self._local[0]
             if self._local is None or self._local[0] != ahead:
-                self._local = ahead, self.sleepers([index for index in self._hooks if ahead is None or ahead[index]])
+                self._local = ahead, self.sleepers([index for index in self._hooks if not ahead or ahead[index]])
             self.sleep({None: self._local[1]})
 
     def wake(self, key: Hashable) -> None:

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradpatch.grads.accumulation import LocalPasses, Snapshot
-from gradpatch.grads.arrivals import CLEARED, UNUSED, USED, Arrivals
+from gradpatch.grads.arrivals import CLEARED, SENT, UNUSED, USED, Arrivals
 from gradpatch.grads.scope import BackwardScope
 from gradpatch.grads.table import ParameterTable
-from gradpatch.grads.values import nonzero
+from gradpatch.grads.values import gradients_of, nonzero
 from gradpatch.grads.versions import GradientVersions
 from gradpatch.grads.weak import weakly
 
@@ -51,6 +51,8 @@ class LocalGradients:
 
     def held(self, indices: Iterable[int]) -> dict[int, Tensor]:
         parameters = self.parameters
+        if indices == range(len(parameters)) and type(None) not in set(map(type, every := gradients_of(parameters))):
+            return dict(enumerate(every))
         return {index: gradient for index in indices if (gradient := parameters[index].grad) is not None}
 
     def remaining(self, indices: Iterable[int]) -> dict[int, Tensor]:
@@ -80,6 +82,8 @@ class LocalGradients:
     def mark_unseen(self, held: Mask) -> None:
         """Count as used what a kernel or the user wrote, and what came through a node that had no hook."""
         marks = self.arrivals.marks
+        if UNUSED not in self.arrivals.log.marks and CLEARED not in self.arrivals.log.marks:
+            return
         if unmarked := np.flatnonzero(held & _is_unmarked(marks)).tolist():
             marks[self._unseen(unmarked, in_place=self.got_nothing)] = USED
             marks[self.arrivals.attach(index for index in unmarked if self.parameters[index].requires_grad)] = USED
@@ -90,7 +94,7 @@ class LocalGradients:
     @property
     def got_nothing(self) -> bool:
         """Whether no backward has given any gradient since the last synchronisation."""
-        return bool(_is_unmarked(self.arrivals.marks).all())
+        return USED not in self.arrivals.log.marks and SENT not in self.arrivals.log.marks
 
     @property
     def in_backward(self) -> bool:
@@ -99,7 +103,11 @@ class LocalGradients:
 
     def remember_local_passes(self) -> None:
         """Note what the local passes have left, at the forward whose backward is to synchronise it."""
-        if self._at_forward is None and self.arrivals.marks.any() and not self.in_backward:
+        if (
+            self._at_forward is None
+            and self.arrivals.log.marks.count(UNUSED) < len(self.parameters)
+            and not self.in_backward
+        ):
             self._at_forward = Snapshot(self.held(range(len(self.parameters))))
 
     def were_edited(self, stepped: Collection[int]) -> bool:

@@ -1,13 +1,30 @@
 """Looks at the values of gradients. Each look costs a pass over them, so it belongs off the usual path."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradpatch._torch.tensors import magnitudes_of_all, norms_of_all
+
+_kind_of = operator.attrgetter("layout", "dtype", "device")
+_gradient_of = operator.attrgetter("grad")
+_layout_of = operator.attrgetter("layout")
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Any]:
+    return list(map(_gradient_of, parameters))
+
+
+def are_all_dense(gradients: Iterable[Tensor | None]) -> bool:
+    """Whether none is None or sparse, as in most steps. It runs no Python for each."""
+    try:
+        return set(map(_layout_of, gradients)) <= {torch.strided}
+    except AttributeError:
+        return False
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -27,6 +44,8 @@ def nonzero(gradients: Mapping[int, Tensor]) -> list[int]:
 def norms(gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
     """Each gradient's norm, in single precision or better. The norms stay on the device, so this does not wait."""
     found = _measured(gradients, norms_of_all)
+    if len(found) == len(gradients):
+        return found
     return {index: found[index] if index in found else torch.zeros((), device="cpu") for index in gradients}
 
 
@@ -36,8 +55,22 @@ def read(numbers: Mapping[int, Tensor]) -> dict[int, float]:
 
 
 def _measured(gradients: Mapping[int, Tensor], measure: Callable[[list[Tensor]], list[Tensor]]) -> dict[int, Tensor]:
+    if _are_plain_and_alike(tensors := list(gradients.values())):
+        with torch.no_grad():
+            return dict(zip(gradients, measure(tensors)))
     kinds = _by_kind({index: _elements(gradient) for index, gradient in gradients.items() if has_memory(gradient)})
     return {index: found for alike in kinds for index, found in zip(alike, measure(list(alike.values())))}
+
+
+def _are_plain_and_alike(tensors: list[Tensor]) -> bool:
+    """Whether they all have memory, and one dtype and device. It runs no Python for each."""
+    if set(map(type, tensors)) != {Tensor} or len(kinds := set(map(_kind_of, tensors))) > 1:
+        return False
+    return (
+        kinds.pop()[0] is torch.strided
+        and not any(map(Tensor.storage_offset, tensors))
+        and all(map(Tensor.data_ptr, tensors))
+    )
 
 
 def _elements(gradient: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from gradpatch._torch.fsdp import shard_of
 from gradpatch.grads.content import Content, content_of, expert_counts, may_gate, peaks
-from gradpatch.grads.local import Mask
 from gradpatch.grads.table import ParameterTable
 from gradpatch.grads.transfer import Transfer
 from gradpatch.learning import flaws
@@ -54,6 +53,7 @@ class LearningWatch:
         self._tally = np.zeros((len(Content), count), np.int64)
         self._looks = np.zeros(count, np.int64)
         self._weighed, self._began_as_zeros = np.zeros(count, bool), np.zeros(count, bool)
+        self._any_in_doubt = self._any_untrained = True
         self._syncs = self._steps_seen = self._steps_taken = 0
         self._on_host = all(parameter.is_cpu for parameter in table.parameters)
         self._scales = LossScales()
@@ -66,15 +66,16 @@ class LearningWatch:
             return not self._on_host
         return not (self._running[0].peaks.ready and self._running[0].sample.checksums.ready)
 
-    def look(self, used: Mask, patience: int, optimized: bool, shard: tuple[int, int]) -> None:
+    def look(self, used: NDArray[Any], patience: int, optimized: bool, shard: tuple[int, int]) -> None:
         """Start to measure what is in doubt. `optimized` says whether an optimizer has stepped on any rank."""
         self._syncs += 1
-        untrained = (self._motion != Motion.TRAINED) & optimized
-        if not (due := used & (self._in_doubt | untrained)).any():
+        if not (self._any_in_doubt or (optimized and self._any_untrained)):
             return
+        untrained = (self._motion != Motion.TRAINED) & optimized
+        due = (used > 0) & (self._in_doubt | untrained)
         if self._syncs % _LOOK_EVERY:
             due &= self._looks < max(_CLOSE_LOOKS, patience)
-        if due.any():
+        if np.count_nonzero(due):
             self._looks += due
             measured = np.flatnonzero(due & self._in_doubt).tolist()
             sample = self.movement.sample(np.flatnonzero(due & untrained).tolist())
@@ -103,6 +104,7 @@ class LearningWatch:
         self._began_as_zeros |= weights == 1 + Content.ZERO
         self._steps_taken += 0 if flags[0] else int(flags[1])
         self._count(look.measured, parts, overflowed=bool(flags[0]))
+        self._any_in_doubt, self._any_untrained = any(self._in_doubt), any(self._motion != Motion.TRAINED)
         if (found_flaws := self._flaws()) != self.flaws:
             self.flaws = found_flaws
 

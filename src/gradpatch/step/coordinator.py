@@ -35,10 +35,11 @@ class Synchronisation:
     def __init__(self, automatic: bool) -> None:
         self._syncs: dict[GroupState, GroupSync] = {}
         self._holders: list[Engine] = []
+        self.follows_backward = False
         self._scope = BackwardScope(self.finish if automatic else None)
         self.left_no_trace = automatic  # Neither a gradient nor a message, so that it can be forgotten if it fails.
         # Gradients on two communicators, sent in different orders on different ranks, can deadlock NCCL.
-        self._hold = sum(bool(group.engines) for group in group_states()) > 1
+        self._hold = len(groups := group_states()) > 1 and sum(bool(group.engines) for group in groups) > 1
 
     @property
     def interrupted(self) -> bool:
@@ -66,6 +67,7 @@ class Synchronisation:
     def reached(self, engine: Engine) -> None:
         sync = self.include(engine)
         self._scope.follow()
+        self.follows_backward = True
         sync.reduction.follow_backward(sync.wanted, current_node())
 
     def finish(self, fact: RankFact | None = None, announce: bool = True) -> None:
@@ -276,9 +278,10 @@ def _synchronise(engine: Engine) -> Synchronisation:
             "one. Add the losses up and call backward once."
         )
     with _lock:
-        refusals.refuse_compiled_autograd()
         require_not_interrupted()
-        refusals.refuse_graph_capture(engine.gradients.parameters[0].device)
-        synchronisation = _running() or _begin([engine], automatic=True)
+        if (synchronisation := _running()) is None or not synchronisation.follows_backward:
+            refusals.refuse_compiled_autograd()
+            refusals.refuse_graph_capture(engine.gradients.parameters[0].device)
+        synchronisation = synchronisation or _begin([engine], automatic=True)
         synchronisation.reached(engine)
     return synchronisation

@@ -109,7 +109,7 @@ class GroupSync:
         facts[ModelFact.WANTED] = engine in self.wanted
         facts[ModelFact.ARMED] = state.armed
         stays_local = not state.armed and (engine.in_no_sync or state.accumulates_locally)
-        facts[ModelFact.OWED] |= bool(owed and part.used.any()) or (
+        facts[ModelFact.OWED] |= bool(owed and np.count_nonzero(part.used)) or (
             engine.weights.awaits_pass and not (stays_local or fact is not None)
         )
         facts[ModelFact.PARTIAL] = gradients.is_partial()
@@ -144,7 +144,7 @@ class GroupSync:
             if not part.facts[ModelFact.GONE]:
                 with self._in_step_or_broken():
                     optimized = bool(part.facts[ModelFact.OPTIMIZED])
-                    engine.learning.look(part.used > 0, engine.options.patience, optimized, engine.shard)
+                    engine.learning.look(part.used, engine.options.patience, optimized, engine.shard)
                     if not part.facts[ModelFact.LOOK_WAITS]:
                         engine.learning.judge(partial(self.group.control.max, Message.LEARNING))
 
@@ -171,7 +171,7 @@ class GroupSync:
         used = {engine: part.used > 0 for engine, part in due.items()}
         for engine, chosen in sharing.assign(used).items():
             part = due[engine]
-            if used[engine].any():
+            if np.count_nonzero(used[engine]):
                 if (factors := self._weighings[engine].scales(part, engine.divisor)) is None:
                     factors = scales(engine.divisor, part.used - part.cleared, self.group.control.size, joined)
                 with self._in_step_or_broken():

@@ -66,6 +66,7 @@ class GroupState:
         self.control = ControlGroup(group)
         self.start_reduction = start_reduction
         self.slots: list[ModelSlot] = []
+        self._used_map = UsedMap([])
         self.outside = OutsideParameters()
         self.terms = Terms(self.control)
         self.count_active_ranks: Callable[[], int] | None = None  # Under join(). It may wait for the device.
@@ -129,7 +130,9 @@ class GroupState:
             self._set_slots([slot for slot, is_gone in zip(self.slots, gone) if not is_gone])
 
     def new_used_map(self) -> UsedMap:
-        return UsedMap([(slot.size, slot.weights.weighs_each) for slot in self.slots])
+        """An empty one, in the memory of the last."""
+        self._used_map.words.fill(0)
+        return self._used_map
 
     def make_room_for_weights(self, used_map: UsedMap) -> bool:
         """Give the used map a sum of weights for each parameter, where this one lacked that. Return whether it did."""
@@ -144,12 +147,13 @@ class GroupState:
         return bool(lacking)
 
     def _set_slots(self, slots: list[ModelSlot]) -> None:
-        self.slots = slots
+        self.slots, self._used_map = slots, UsedMap([(slot.size, slot.weights.weighs_each) for slot in slots])
         # The used map is the longest message. With several models, their choice is sent while backward runs.
-        self.control.expect(len(self.new_used_map().words), in_background=len(slots) > 1)
+        self.control.expect(len(self._used_map.words), in_background=len(slots) > 1)
 
 
 _states: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[StartReduction, GroupState]]" = weakref.WeakKeyDictionary()
+_in_order: "list[weakref.ref[GroupState]]" = []
 
 
 def group_state_of(group: dist.ProcessGroup, device: torch.device, start_reduction: StartReduction) -> GroupState:
@@ -161,13 +165,14 @@ def group_state_of(group: dist.ProcessGroup, device: torch.device, start_reducti
         state = next((state for state in sound if (state.ranks, state.backend) == likeness), None)
         state = state or GroupState(group, device, start_reduction)
         state.control.add(group, device)
+        _in_order[:] = map(weakref.ref, dict.fromkeys([*group_states(), state]))
         _states.setdefault(group, {})[start_reduction] = state
     return _states[group][start_reduction]
 
 
 def group_states() -> list[GroupState]:
     """All of them, in the order of their first patch, which is the same on all ranks."""
-    return sorted({state for states in _states.values() for state in states.values()}, key=lambda state: state.number)
+    return [state for reference in _in_order if (state := reference()) is not None]
 
 
 def distributed_engines() -> list[Engine]:

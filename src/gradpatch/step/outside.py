@@ -56,7 +56,7 @@ class OutsideParameters:
 
     @property
     def has_news(self) -> bool:
-        return any(beginning not in self._seen for beginning in _lasting())
+        return bool(_optimizers) and any(beginning not in self._seen for beginning in _lasting())
 
     def agree(self, control: ControlGroup) -> None:
         """Match them up by their first values, since each rank may have other optimizers. It is a collective."""

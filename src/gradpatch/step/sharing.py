@@ -64,4 +64,5 @@ def any_unshared(engine: Engine, indices: NDArray[np.intp]) -> bool:
 
 
 def _siblings(engine: Engine) -> list[tuple[Engine, dict[int, int]]]:
-    return [(sibling, pairs) for sibling, pairs in _shared[engine].items() if not sibling.state.closed]
+    siblings = _shared[engine]
+    return [(sibling, pairs) for sibling, pairs in siblings.items() if not sibling.state.closed] if siblings else []

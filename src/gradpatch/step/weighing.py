@@ -54,9 +54,13 @@ class Weighing:
         is_pass: Callable[[], bool],
     ) -> None:
         self._weights, self._terms, self._ranks, self._is_pass = weights, terms, ranks, is_pass
-        self.is_narrow = functools.cache(is_narrow)
+        self._ask_if_narrow = is_narrow
         self._total_is_known = False
         weights.sync_began()
+
+    @functools.cached_property
+    def is_narrow(self) -> bool:
+        return self._ask_if_narrow()
 
     @property
     def carried(self) -> Mask | None:
@@ -68,14 +72,14 @@ class Weighing:
 
     def know_total(self, total: float) -> None:
         """Take the bound from the true sum, for an engine that learns it before it sends anything."""
-        self._terms.bound, self._total_is_known = total * (self._ranks if self.is_narrow() else 1), True
+        self._terms.bound, self._total_is_known = total * (self._ranks if self.is_narrow else 1), True
 
     def factors(self) -> Numbers | None:
         """For each parameter, what this rank multiplies its gradient by before the mean over all ranks is taken."""
         if not self._weights.in_use or not (window := self._weights.offer(self._is_pass())).weighted:
             return None
         # A rank that alone exceeds the bound will have to send again. Until then it must not overflow fp16.
-        bound = max(self._terms.bound, window.total / _NARROW_RANGE[1]) if self.is_narrow() else self._terms.bound
+        bound = max(self._terms.bound, window.total / _NARROW_RANGE[1]) if self.is_narrow else self._terms.bound
         return window.units * (window.passes * self._ranks / bound)
 
     def describe(self, part: ModelMap, divisor: Divisor) -> None:
@@ -83,7 +87,7 @@ class Weighing:
         self._weights.pass_ended()
         window = self._window = self._weights.offer(self._is_pass())
         own = part.used > part.cleared
-        part.facts[ModelFact.UNWEIGHTED] = window.unweighted or (not window.weighted and own.any())
+        part.facts[ModelFact.UNWEIGHTED] = window.unweighted or (not window.weighted and bool(np.count_nonzero(own)))
         if window.weighted:
             part.facts[ModelFact.WEIGHTED], part.facts[ModelFact.WEIGHS_EACH] = 1, divisor is Divisor.CONTRIBUTORS
             part.weights[:] = to_words([window.total, window.share])
@@ -134,4 +138,4 @@ class Weighing:
         return total, from_words(part.parameter_weights) if each else np.where(part.used > 0, total, 0.0)
 
     def _range(self) -> tuple[float, float]:
-        return _NARROW_RANGE if self.is_narrow() else (1 / HEADROOM, HEADROOM)
+        return _NARROW_RANGE if self.is_narrow else (1 / HEADROOM, HEADROOM)

@@ -19,25 +19,38 @@ class Counts:
         self.last_gradient = np.zeros(parameters, np.int64)
         self._any_rank = np.zeros((MOST_BINS, parameters), np.int64)
         self._trainable = np.zeros((MOST_BINS, parameters), np.int64)
+        self._last = (np.zeros(parameters, bool),) * 3
+        self._repeats = 0
 
     def add(self, anywhere: np.ndarray, here: np.ndarray, trainable: np.ndarray) -> None:
-        if self.syncs == MOST_BINS * self.bin_width:
-            self._widen_bins()
-        given = anywhere & trainable
-        current = self.syncs // self.bin_width
-        self._any_rank[current] += given
-        self._trainable[current] += trainable
-        self.this_rank += here & given
-        self.missed_in_a_row += trainable
-        self.missed_in_a_row[given] = 0
-        self.syncs += 1
-        self.last_gradient[given] = self.syncs
+        self.catch_up()
+        self._last, self._repeats = (anywhere & trainable, here, trainable), 1
+        self.catch_up()
+
+    def repeat(self) -> None:
+        """Note one more like the last. It is counted at the next `add` or `catch_up`."""
+        self._repeats += 1
+
+    def catch_up(self) -> None:
+        given, here, trainable = self._last
+        while self._repeats:
+            if self.syncs == MOST_BINS * self.bin_width:
+                self._widen_bins()
+            current, filled = divmod(self.syncs, self.bin_width)
+            times = min(self._repeats, self.bin_width - filled)
+            self._any_rank[current] += given * times
+            self._trainable[current] += trainable * times
+            self.this_rank += (here & given) * times
+            self.missed_in_a_row += trainable * times
+            self.syncs, self._repeats = self.syncs + times, self._repeats - times
+            self.missed_in_a_row[given], self.last_gradient[given] = 0, self.syncs
 
     def any_rank(self) -> np.ndarray:
         return self._any_rank.sum(axis=0)
 
     def by_bin(self) -> tuple[list[list[int]], list[list[int]]]:
         """Return `(any_rank, trainable)`, each indexed by parameter and then by bin."""
+        self.catch_up()
         used = -(-self.syncs // self.bin_width)
         return self._any_rank[:used].T.tolist(), self._trainable[:used].T.tolist()
 

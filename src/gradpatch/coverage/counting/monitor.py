@@ -63,6 +63,7 @@ class Monitor:
     @options.setter
     def options(self, options: Options) -> None:
         self._options = options
+        self._uneventful = b""  # The masks of the last result, if the alarm has nothing to do when they come again.
         earlier_notes = self._notes
         self._expected, self._notes = match_globs(as_globs(options.expect_missing), self._spellings)
         self._watched = ~np.array(self._expected, bool)
@@ -80,18 +81,23 @@ class Monitor:
 
     def record(self, result: SyncResult) -> None:
         """Count one synchronisation, and warn or raise if a parameter has run out of patience."""
-        counts, patience = self._counts, self._options.patience
+        masks = b"".join(mask.tobytes() for mask in (result.used_anywhere, result.used_here, result.trainable))
+        if masks == self._uneventful and result.flaws is self._flaws:
+            return self._counts.repeat()
+        counts, patience, self._uneventful = self._counts, self._options.patience, b""
         counts.add(result.used_anywhere, result.used_here, result.trainable)
         self._trainable = result.trainable
         if result.flaws is not self._flaws:
             self._take_flaws(result.flaws)
         if not self._speaks:
+            self._uneventful = masks
             return
         missed = counts.missed_in_a_row * self._watched
         # An early trace gives causes to the report of a run that ends before patience does.
         is_early = counts.syncs == 1 and missed.any()
         flawed = self._flawed & self._watched & result.used_anywhere if self._flaws else None
         if not (self._tracer.running or is_early or missed.max(initial=0) >= patience - 1 or np.any(flawed)):
+            self._uneventful = b"" if missed.any() else masks
             return
         overdue = (missed >= patience) & result.trainable
         if self._tracer.running:

@@ -1,6 +1,7 @@
 """The flat buffer in which several gradients travel together."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,6 +18,10 @@ _LARGE_ELEMENTS = 1 << 13
 # One kept gradient keeps its whole buffer alive. A loop that does so this often gets copies from then on.
 _MOST_BUFFERS_LOST = 2
 _ALIGNMENT = 16  # The bytes that a vectorised kernel loads at once.
+
+
+def is_large(layout: Layout) -> bool:
+    return layout.numel >= _LARGE_ELEMENTS
 
 
 class Bucket:
@@ -43,11 +48,11 @@ class Bucket:
         odd: list[int] = []
         odd_large: list[int] = []
         for index in planned:
-            is_odd, is_large = layouts[index].numel * itemsize % _ALIGNMENT, layouts[index].numel >= _LARGE_ELEMENTS
-            if as_views and is_large:
+            is_odd = layouts[index].numel * itemsize % _ALIGNMENT
+            if as_views and is_large(layouts[index]):
                 (odd_large if is_odd else large).append(index)
             else:
-                (odd if is_odd else large if on_cpu and is_large else small).append(index)
+                (odd if is_odd else large if on_cpu and is_large(layouts[index]) else small).append(index)
         large += odd_large
         small += odd
         self.planned, self._may_lend = planned, as_views or CAN_ALIAS
@@ -55,10 +60,10 @@ class Bucket:
         self.indices = np.array(self.members)
         self._layouts = [layouts[index] for index in self.members]
         self.large_slots, self._large_elements = len(large), sum(layouts[index].numel for index in large)
-        self._size = self._large_elements + sum(layouts[index].numel for index in small)
+        self.size = self._large_elements + sum(layouts[index].numel for index in small)
         self._buffers_lost = 0
         self.slots: list[Tensor] = []
-        if spare and spare.slots and spare.memory.suits(self._size, self._layouts[0]) and not spare.memory.is_lent():
+        if spare and spare.slots and spare.memory.suits(self.size, self._layouts[0]) and not spare.memory.is_lent():
             self._use(spare.memory)
 
     @property
@@ -68,6 +73,9 @@ class Bucket:
 
     def pack(self, gradients: Sequence[Tensor | None], scale: float) -> None:
         """Fill the claimed slots with the scaled gradients, and with zeros where there is none."""
+        if not self.large_slots and type(None) not in set(map(type, gradients)):
+            copy_all(self.slots, cast("list[Tensor]", gradients), self.size)
+            return self.scale(scale)
         targets, sources, idle = [], [], []
         one_by_one = self.large_slots if self._on_cpu and scale != 1 else 0
         for place, (slot, gradient) in enumerate(zip(self.slots, gradients)):
@@ -83,8 +91,12 @@ class Bucket:
         if scale != 1 and one_by_one < len(self.slots):
             self.buffer[self._large_elements if one_by_one else 0 :].mul_(scale)
 
-    def scale(self, factors: NDArray[np.float64]) -> None:
-        """Multiply each slot by its factor."""
+    def scale(self, factors: float | NDArray[np.float64]) -> None:
+        """Multiply each slot by its factor, or all by one."""
+        if not isinstance(factors, np.ndarray):
+            if factors != 1:
+                self.buffer.mul_(factors)
+            return
         places = np.flatnonzero(factors != 1)
         if len(places) == len(factors) and (factors == factors[0]).all():
             self.buffer.mul_(float(factors[0]))
@@ -99,8 +111,8 @@ class Bucket:
         is_lost = bool(self.slots) and self.memory.is_lent(apart_from=residents)
         self._buffers_lost += is_lost
         if is_lost or not self.slots or (residents and not overwrite):
-            self._use(BucketMemory(self._size, self._layouts[0]))
+            self._use(BucketMemory(self.size, self._layouts[0]))
 
     def _use(self, memory: BucketMemory) -> None:
-        self.memory, self.buffer = memory, memory.flat[: self._size]
+        self.memory, self.buffer = memory, memory.flat[: self.size]
         self.slots = memory.cut(self._layouts, self.large_slots)

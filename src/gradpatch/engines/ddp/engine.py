@@ -197,7 +197,7 @@ class DDPEngine(Engine):
 
     @broadcasts_buffers.setter
     def broadcasts_buffers(self, value: bool) -> None:
-        if (wrapper := self.wrapper()) is not None:
+        if (wrapper := self.wrapper()) is not None and value != wrapper.require_forward_param_sync:
             wrapper.require_forward_param_sync = value
 
     def _before_forward(self, wrapper: DistributedDataParallel) -> None:
@@ -245,7 +245,8 @@ class DDPEngine(Engine):
     def _after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:
         try:
             if torch.is_grad_enabled() and self.in_no_sync:
-                self.reducer.refresh()
+                if not self.reducer.arrivals.is_lean:  # A hook on a node is lost in a cast.
+                    self.reducer.refresh()
                 coordinator.expect_backward(self)
                 if self.weights.in_use:  # A kernel may add to `.grad` before any parameter's hook has run.
                     self._hook_outputs(output, weakly(self._local_backward_reached_output))

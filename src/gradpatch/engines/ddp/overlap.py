@@ -27,7 +27,6 @@ class EarlyBuckets:
         self._readiness: dict[Engine, Readiness] = {}
         self._queue: deque[Engine] | None = None
         self._choice_is_in: Callable[[bool], bool] | None = None
-        self._choice = np.zeros((len(group.slots), 2), np.int64)
         self._ours, self._others = CollectiveWatch([]), CollectiveWatch([])
         self._places: Places | None = None
 
@@ -120,7 +119,7 @@ class EarlyBuckets:
         any_overlaps = self._is_placed or any(slot.overlap is Overlap.ON for slot in slots)
         if len(slots) > 1 and control.is_separate and any_overlaps:
             # Ranks may reach different models, and must settle on one list before any bucket leaves.
-            self._choice[:] = [(slot.engine in reached, slot.engine is None) for slot in slots]
+            self._choice = np.array([(slot.engine in reached, slot.engine is None) for slot in slots], np.int64)
             self._choice_is_in = control.start_sum(Message.MODEL_CHOICE, self._choice.reshape(-1))
         else:
             self._queue = deque(self._passes if len(slots) == 1 and any_overlaps else ())

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradpatch.comm.control import ControlGroup
 from gradpatch.comm.messages import Message
 from gradpatch.engines.ddp.anchors import Anchors
-from gradpatch.engines.ddp.bucket import Bucket
+from gradpatch.engines.ddp.bucket import Bucket, is_large
 from gradpatch.engines.ddp.comm_hook import CommHook
 from gradpatch.engines.ddp.layouts import Layouts
 from gradpatch.engines.ddp.plan import Indices, Plan
@@ -36,6 +36,8 @@ class Reducer:
         self.plan = Plan(layouts.kinds, [one.numel * one.dtype.itemsize for one in layouts], wrapper.bucket_bytes_cap)
         self._lends_all = self.as_views = bool(wrapper.gradient_as_bucket_view)  # Shared parameters end the latter.
         self.hook: CommHook | None = None
+        self.everything = np.ones(len(layouts), bool)
+        self.lendable = [i for i, layout in enumerate(layouts) if is_large(layout) and layout.device.type == "cpu"]
         self.futures: list[Any] = []  # DDP's own, such as a buffer hook's. They end with the synchronisation.
         self.buckets: list[Bucket] = []
         self._bucket_of = np.zeros(len(layouts), np.intp)
@@ -67,11 +69,14 @@ class Reducer:
 
     def tail_buckets(self, members: Mask, senders: NDArray[np.intp]) -> list[tuple[Bucket, int | None]]:
         """Buckets for this step alone. They reuse the last step's, or their memory."""
-        tail = self.plan.split_tail(members, senders) if members.any() else []
+        tail = self.plan.split_tail(members, senders)
         kept = {indices: self._tail.pop(indices) for indices, _ in tail if indices in self._tail}
         spares = iter(self._tail.values())
         self._tail = {i: kept.get(i) or Bucket(i, self.layouts, self._lends_all, next(spares, None)) for i, _ in tail}
         return [(self._tail[indices], sender) for indices, sender in tail]
+
+    def drop_tail(self) -> None:
+        self._tail = {}
 
     def homes(self) -> dict[int, tuple[Bucket, int]]:
         """For each large parameter that is steadily used: the bucket that has memory for it, and its place there."""

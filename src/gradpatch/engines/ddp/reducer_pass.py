@@ -6,13 +6,12 @@ without the copies.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gradpatch._torch.c10d import CollectiveWatch, collective_counters
@@ -27,6 +26,7 @@ from gradpatch.engines.ddp.views import BucketViews
 from gradpatch.grads.aliases import write_all
 from gradpatch.grads.arrivals import CLEARED, SENT, UNUSED, USED
 from gradpatch.grads.local import Mask
+from gradpatch.grads.values import are_all_dense, gradients_of
 from gradpatch.step.averaging import Divisor
 from gradpatch.step.engine import Scales
 from gradpatch.step.weighing import Weighing
@@ -45,7 +45,7 @@ class ReducerPass:
         self._parameters, self._marks = reducer.gradients.parameters, reducer.gradients.arrivals.marks
         self._control, self._only_used = reducer.control, divisor is Divisor.CONTRIBUTORS
         # Somebody may rely on the address of a gradient from before this backward.
-        self._inherited = [parameter.grad is not None for parameter in self._parameters]
+        self._inherited = {i for i in reducer.lendable if self._parameters[i].grad is not None}
         self._in_flight: deque[tuple[Bucket, Callable[[], Any]]] = deque()
         self._hook_has_idle_slots = True
         self._views = BucketViews(reducer) if reducer.as_views else None
@@ -69,7 +69,8 @@ class ReducerPass:
         bucket = buckets[self.sent_early]
         self.reducer.arrivals.wake(self.sent_early)  # What arrives from now on is late.
         release = views is not None and self._review_before_taking(bucket)
-        gradients = [g if g is None or g.layout is _STRIDED else None for g in self._offers(bucket.members)]
+        if not are_all_dense(gradients := self._offers(bucket.members)):
+            gradients = [g if g is None or g.layout is _STRIDED else None for g in gradients]
         self._claim(bucket, gradients, overwrite=release)
         self._send(bucket, gradients, self.sent_early, last=bucket is buckets[-1])
         marks[bucket.indices[marks[bucket.indices] == USED]] = SENT
@@ -79,9 +80,11 @@ class ReducerPass:
             del gradients
             views.release()
 
-    def own_tensors(self) -> list[Tensor]:
+    def own_tensors(self) -> Sequence[Tensor]:
         """The parameters whose gradient does not lie in a bucket."""
-        lent = set(self._views.in_slots(self.reducer.all_buckets)) if self._views else ()
+        if self._views is None:
+            return self._parameters
+        lent = set(self._views.in_slots(self.reducer.all_buckets))
         return [parameter for index, parameter in enumerate(self._parameters) if index not in lent]
 
     def describe(self, part: ModelMap, after_backward: bool) -> None:
@@ -89,36 +92,38 @@ class ReducerPass:
         parameters, marks, self._part = self._parameters, self._marks, part
         if self._views is not None:
             self._views.describe(part)
-        codes = [_ABSENT if (g := p.grad) is None else _DENSE if g.layout is _STRIDED else _SPARSE for p in parameters]
-        kinds = np.frombuffer(bytes(codes), np.uint8)
-        held = kinds != _ABSENT
-        marks[~held] = UNUSED
+        if are_all_dense(gradients := gradients_of(parameters)):
+            held = is_dense = self.reducer.everything
+        else:
+            codes = [_ABSENT if g is None else _DENSE if g.layout is _STRIDED else _SPARSE for g in gradients]
+            kinds = np.frombuffer(bytes(codes), np.uint8)
+            held, is_dense = kinds != _ABSENT, kinds == _DENSE
+            marks[~held] = UNUSED
         self.reducer.gradients.local_passes.review_unchanged()
         if after_backward:
             self.reducer.gradients.mark_unseen(held)
         used = held & self._unsynchronised()
         offered = used if self._only_used else held
-        dense, sparse = offered & (kinds == _DENSE), offered & (kinds == _SPARSE)
+        dense, sparse = offered & is_dense, offered > is_dense
         part.used[:] = part.trainable[:] = used
-        part.cleared[:], part.held[:] = used & (marks == CLEARED), held
+        part.cleared[:], part.held[:] = marks == CLEARED, held
         part.late[:] = sparse | (dense & (marks == USED))
-        idle = np.flatnonzero(~used).tolist()
-        part.trainable[idle] = [parameters[index].requires_grad for index in idle]
+        if idle := (~used).nonzero()[0].tolist():
+            part.trainable[idle] = [parameters[index].requires_grad for index in idle]
         part.declare_offers(dense, sparse, self._control.rank, self._control.size)
 
     def average(self, part: ModelMap, chosen: Mask, scales: Scales, before_writing: Callable[[], None]) -> None:
         """Send what has not yet left in full, and put the scaled means into `.grad`."""
         reducer, dense = self.reducer, chosen & (part.dense > 0)
         on_time = dense & reducer.plan.members & (part.late == 0) if self.sent_early else np.zeros_like(dense)
-        self._restore(
-            ~on_time | (self._in_buckets_with(dense & ~on_time) if reducer.hook_keeps_state else False), before_writing
-        )
+        missing = dense & ~on_time
+        if self._views is not None:
+            self._restore(~on_time | (self._in_buckets_with(missing) & reducer.hook_keeps_state), before_writing)
         if not reducer.hook_keeps_state:
-            senders = part.sole_senders(self._control.size) if reducer.hook is None else np.full(len(dense), -1)
-            tail = self._send_tail(dense & ~on_time, senders, scales)
+            tail = self._send_tail(missing, part, scales)
             results = [(bucket, on_time) for bucket in reducer.buckets[: self.sent_early]] + [(b, dense) for b in tail]
         else:
-            self._send_rest_through_hook(dense, dense & ~on_time, part.trainable > 0)
+            self._send_rest_through_hook(dense, missing, part.trainable > 0)
             results = [(bucket, dense) for bucket in reducer.buckets]
         before_writing()
         for bucket, valid in results:
@@ -128,7 +133,7 @@ class ReducerPass:
         if not reducer.hook_keeps_state:
             reducer.adapt_plan(dense)
         self._clean_up_hook(dense)
-        if sparse := np.flatnonzero(chosen & ~dense).tolist():
+        if sparse := (chosen > dense).nonzero()[0].tolist():
             layouts = [reducer.layouts[index] for index in sparse]
             offers, control = self._offers(sparse), self._control
             if (factors := self._weighing.factors()) is not None:
@@ -138,9 +143,11 @@ class ReducerPass:
                 self._parameters[index].grad = mean * float(scales[index])
 
     def wait(self) -> None:
+        if not self._in_flight:
+            return
         hook, reducer = self.reducer.hook, self.reducer
-        watched = [reducer.process_group] if self._in_flight and hook and not hook.starts_collectives_at_once else []
-        watch = CollectiveWatch(collective_counters(watched, reducer.layouts.devices[0]) if watched else [])
+        watched = [reducer.process_group] if hook and not hook.starts_collectives_at_once else []
+        watch = CollectiveWatch(collective_counters(watched, reducer.layouts.devices[0]))
         while self._in_flight:
             self._wait_for_next()
         if hook is not None and watch.saw_one():
@@ -149,7 +156,8 @@ class ReducerPass:
     def finish(self) -> None:
         """Wait for the buckets that left although the model was not averaged in the end."""
         self.wait()
-        self._restore(np.ones(len(self._parameters), bool), lambda: None)
+        if self._views is not None:
+            self._restore(np.ones(len(self._parameters), bool), lambda: None)
         if self.sent_early and self._hook_has_idle_slots:
             self._clean_up_hook(np.zeros(len(self._parameters), bool))
 
@@ -165,7 +173,7 @@ class ReducerPass:
         factors = self._weighing.factors()
         # In these cases the used map may call for the local values. In fp16, a wrong bound spoils their sum.
         unusual = not self._has_backward or gradients.got_nothing or gradients.may_hold_earlier_result
-        weighted = factors is not None and (self._weighing.is_narrow() or not factors[bucket.indices].all())
+        weighted = factors is not None and (self._weighing.is_narrow or not factors[bucket.indices].all())
         return bucket.lendable_slots > 0 and not (unusual or weighted)
 
     def _restore(self, chosen: Mask, before_writing: Callable[[], None]) -> None:
@@ -176,7 +184,7 @@ class ReducerPass:
 
     def _in_buckets_with(self, chosen: Mask) -> Mask:
         together = np.zeros_like(chosen)
-        for bucket in self.reducer.buckets if self._views else ():
+        for bucket in self.reducer.buckets:
             together[bucket.indices] = chosen[bucket.indices].any()
         return together
 
@@ -210,11 +218,15 @@ class ReducerPass:
         with self._control.waiting_for(f"{source} for the bucket that starts with {first!r}"):
             wait()
 
-    def _send_tail(self, members: Mask, senders: NDArray[np.intp], scales: Scales) -> list[Bucket]:
+    def _send_tail(self, members: Mask, part: ModelMap, scales: Scales) -> list[Bucket]:
         """Send the gradients that no planned bucket carried in full.
 
         What only one rank has needs no sum. A broadcast moves half the bytes, and carries the final values.
         """
+        if not np.count_nonzero(members):
+            self.reducer.drop_tail()
+            return []
+        senders = part.sole_senders(self._control.size) if self.reducer.hook is None else np.full(len(members), -1)
         tail, group = self.reducer.tail_buckets(members, senders), self.reducer.process_group
         for bucket, sender in tail:
             if sender is None:
@@ -244,7 +256,7 @@ class ReducerPass:
         """What this rank sends for these parameters. It is None wherever the divisor does not count this rank."""
         parameters = self._parameters
         if not self._only_used:
-            return [parameters[index].grad for index in indices]
+            return gradients_of(map(parameters.__getitem__, indices))
         offered = self._unsynchronised()[indices].tolist()
         return [parameters[index].grad if is_offered else None for index, is_offered in zip(indices, offered)]
 
@@ -252,14 +264,15 @@ class ReducerPass:
         marked, carried = self._marks != UNUSED, self._weighing.carried
         return marked if carried is None else marked | carried
 
-    def _pack(self, bucket: Bucket, gradients: list[Tensor | None], scales: Scales) -> None:
+    def _pack(self, bucket: Bucket, gradients: list[Tensor | None], scales: float | Scales) -> None:
         """Fill a bucket with the scaled gradients, each times the factor for its batch weights."""
         if (factors := self._weighing.factors()) is not None:
             scales = scales * factors[bucket.indices]
-        is_uniform = bool((scales == scales[0]).all())
-        bucket.pack(gradients, float(scales[0]) if is_uniform else 1)
-        if not is_uniform:
+        if isinstance(scales, np.ndarray) and not (scales == scales[0]).all():
+            bucket.pack(gradients, 1)
             bucket.scale(scales)
+        else:
+            bucket.pack(gradients, float(scales[0]) if isinstance(scales, np.ndarray) else scales)
 
     def _densified(self, bucket: Bucket, dense: Mask) -> list[Tensor | None]:
         """The offers for a bucket. A sparse gradient goes into one when another rank's is dense."""
@@ -272,11 +285,10 @@ class ReducerPass:
             for i, gradient in zip(bucket.members, self._offers(bucket.members))
         ]
 
-    @torch.no_grad()
     def _send(self, bucket: Bucket, gradients: list[Tensor | None], number: int = 0, last: bool = False) -> None:
         hook = self.reducer.hook
         # Dividing first keeps fp16 in range.
-        self._pack(bucket, gradients, np.full(len(gradients), 1 if hook else 1 / self._control.size))
+        self._pack(bucket, gradients, 1 if hook else 1 / self._control.size)
         if hook is None:
             with self._control.waiting_for(_SENDING):
                 wait = dist.all_reduce(bucket.buffer, group=self.reducer.process_group, async_op=True).wait
@@ -291,24 +303,25 @@ class ReducerPass:
 
     def _hand_back(self, bucket: Bucket, valid: Mask, scales: Scales) -> None:
         """Put a bucket's results into `.grad`, in place as DDP does. All but the copy happens while it travels."""
-        parameters, members, slots = self._parameters, bucket.members, bucket.slots
         valid, scales = valid[bucket.indices], scales[bucket.indices]
-        targets, sources, lendable, lend = [], [], bucket.lendable_slots, bucket.memory.lend
-        for place in np.flatnonzero(valid).tolist():
-            parameter = parameters[members[place]]
-            if place < bucket.large_slots and lies_in(parameter.grad, slots[place]):
-                continue
-            if (
-                place < lendable
-                and (self._views or not self._inherited[members[place]])
-                and lend(slots[place], parameter)
-            ):
-                continue
-            if (gradient := parameter.grad) is None or gradient.layout is not _STRIDED:
-                gradient = parameter.grad = torch.empty_like(parameter, dtype=bucket.buffer.dtype)
-            targets.append(gradient)
-            sources.append(slots[place])
+        parameters, slots = list(map(self._parameters.__getitem__, bucket.members)), bucket.slots
+        if bucket.large_slots or np.count_nonzero(valid) < len(valid):
+            places = valid.nonzero()[0].tolist()
+            places = [p for p in places if p >= bucket.large_slots or not self._lends(bucket, p, parameters[p])]
+            parameters, slots = [parameters[place] for place in places], [slots[place] for place in places]
+        if not are_all_dense(targets := gradients_of(parameters)):
+            for place, (parameter, gradient) in enumerate(zip(parameters, targets)):
+                if gradient is None or gradient.layout is not _STRIDED:
+                    targets[place] = parameter.grad = torch.empty_like(parameter, dtype=bucket.buffer.dtype)
         if self._in_flight:
             self._wait_for_next()
-        bucket.scale(np.where(valid, scales, 1))
-        write_all(targets, sources)
+        if np.count_nonzero(scales != 1):
+            bucket.scale(np.where(valid, scales, 1))
+        write_all(targets, slots, bucket.size)
+
+    def _lends(self, bucket: Bucket, place: int, parameter: Tensor) -> bool:
+        """Make a slot the parameter's `.grad` if that may be done, and return whether it now is."""
+        if lies_in(parameter.grad, slot := bucket.slots[place]):
+            return True
+        may_move = self._views is not None or bucket.members[place] not in self._inherited
+        return place < bucket.lendable_slots and may_move and bucket.memory.lend(slot, parameter)

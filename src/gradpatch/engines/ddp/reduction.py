@@ -49,7 +49,7 @@ class DDPReduction:
     def describe(self, wanted: Collection[Engine], used_map: UsedMap, parts: Mapping[Engine, ModelMap]) -> None:
         self._early.send_the_rest(wanted)
         self._parts = parts
-        after_backward, joined = not used_map.facts.any(), used_map.facts[RankFact.JOINED]
+        after_backward, joined = not any(used_map.facts), used_map.facts[RankFact.JOINED]
         used_map.facts[RankFact.SAW_COLLECTIVE] = self._early.saw_collective
         for engine in self._engines:
             if (part := parts.get(engine)) is not None:
