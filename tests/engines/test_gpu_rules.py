@@ -57,6 +57,7 @@ def test_no_bucket_leaves_before_a_defined_gradient_has_ordered_the_stream():
     def work(rank):
         model, _ = patched_layers("t a", ddp=SMALL_BUCKETS)
         loss_of(model, "ta", rank).backward()
+        engine_of(model).reducer.ready_order.streams.add("not the forward's")
         log = record_collectives()
         sent = []
         model.module.t.register_forward_hook(

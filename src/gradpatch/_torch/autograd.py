@@ -42,3 +42,13 @@ def accumulates_everywhere() -> bool:
 
 def steps_in_backward(parameter: Tensor) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
+
+
+class _HookTable(dict[int, Any]):
+    """It is quicker than torch's OrderedDict, and like that it can be referred to weakly."""
+
+
+def use_quick_hook_table(tensor: Tensor) -> None:
+    """Give a tensor that has no post-accumulate-grad hook yet a table for them that is cheap to change."""
+    if tensor._post_accumulate_grad_hooks is None:
+        tensor._post_accumulate_grad_hooks = _HookTable()

@@ -38,10 +38,13 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def compiled_autograd_is_configured() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False))
+
+
 def compiled_autograd_is_on() -> bool:
     state = vars(sys.modules.get("torch._dynamo.compiled_autograd", sys))
-    running = state.get("in_compiled_autograd_region") or state.get("compiled_autograd_enabled")
-    return bool(running or getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False))
+    return bool(state.get("in_compiled_autograd_region") or state.get("compiled_autograd_enabled"))
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from gradpatch.grads.arrivals import CLEARED, Arrivals
-from gradpatch.grads.values import nonzero, norms, read
+from gradpatch.grads.transfer import Transfer
+from gradpatch.grads.values import nonzero, norms, norms_in_bulk, read
 from gradpatch.grads.versions import GradientVersions
 
 
@@ -66,16 +67,22 @@ class Snapshot:
     """The norms that some gradients had at one time."""
 
     def __init__(self, gradients: Mapping[int, Tensor]) -> None:
-        self._norms = norms(gradients)
+        self._norms = norms_in_bulk(gradients)
 
     def nonzero(self) -> list[int]:
-        return [index for index, norm in read(self._norms).items() if norm != 0]
+        return [index for index, norm in self._read().items() if norm != 0]
 
     def explains(self, gradients: Mapping[int, Tensor]) -> bool:
         """Whether each of these is all zeros, or has the norm that it had. Clipping or scaling changes that."""
-        earlier = read(self._norms)
+        earlier = self._read()
         return all(
-            index in earlier and (math.isclose(norm, earlier[index], rel_tol=1e-6) or math.isnan(earlier[index]))
-            for index, norm in read(norms(gradients)).items()
+            index in earlier and (math.isclose(norm, earlier[index], rel_tol=1e-5) or math.isnan(earlier[index]))
+            for index, norm in Snapshot(gradients)._read().items()
             if norm != 0
         )
+
+    def _read(self) -> dict[int, float]:
+        rows = Transfer(dict(enumerate(found for _, found in self._norms))).read()
+        return {
+            index: norm for n, (indices, _) in enumerate(self._norms) for index, norm in zip(indices, rows[n].tolist())
+        }

@@ -111,7 +111,8 @@ class ArrivalLog:
         self.task, self._on_task = NO_TASK, on_task
 
     def flush(self) -> None:
-        self._read(False)
+        if self.order:
+            self._read(False)
 
     def node_hook(self, index: int, parameter: Tensor) -> NodeHook:
         marks, reached, order, on_task = self.marks, self.reached, self.order, self._on_task
@@ -121,6 +122,8 @@ class ArrivalLog:
                 self.flush()  # What has arrived belongs to the task before this one.
                 self.task = current_task()
                 on_task()
+            if not gradients:  # This hook was added while its node ran.
+                return
             if gradients[0] is None:
                 self.undefined.add(index)
             elif parameter.requires_grad:  # It may have been frozen since the forward.

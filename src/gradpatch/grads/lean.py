@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from gradpatch._torch.autograd import after_current_task, will_execute
+from gradpatch._torch.autograd import after_current_task, use_quick_hook_table, will_execute
 from gradpatch._torch.dynamo import skip_when_compiling
 from gradpatch.grads.arrivals import UNUSED, USED, Arrivals
 from gradpatch.grads.weak import weakly
@@ -36,7 +36,7 @@ class LeanArrivals(Arrivals):
 
     def __init__(self, parameters: Sequence[Tensor], *, hold_nodes: bool, on_task: Callable[[], None]) -> None:
         self.is_lean = _tensor_hooks_hear_of_undefined_gradients()
-        self._on_task = on_task
+        self._on_task, self._wake_weakly = on_task, weakly(self._wake_all)
         self._hooks: dict[int, tuple[Any, int, Callable[..., None]]] = {}
         self._tables: list[Any] = []
         self._asleep: dict[Hashable, Sleepers] = {}
@@ -60,7 +60,7 @@ class LeanArrivals(Arrivals):
             for group in groups.values():
                 self.marks[group.indices] = USED
                 deque(map(operator.delitem, group.tables, group.keys), 0)
-            after_current_task(_Alarm(weakly(self._wake_all)))
+            after_current_task(_Alarm(self._wake_weakly))
 
     def sleep_through_task(self) -> None:
         """Mark all that the running task will reach. Call it for a backward whose gradients stay where they are."""
@@ -88,6 +88,7 @@ class LeanArrivals(Arrivals):
             return super()._hook_node(index, parameter)
         if index not in self._handles:
             skip_when_compiling(hook := self.log.accumulated_hook(index))
+            use_quick_hook_table(parameter)
             handle = parameter.register_post_accumulate_grad_hook(hook)
             self._handles[index], self._hooks[index] = [handle], (handle.hooks_dict_ref(), handle.id, hook)
             self._tables.append(self._hooks[index][0])

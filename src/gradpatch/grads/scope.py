@@ -22,13 +22,16 @@ class BackwardScope:
         """Whether it ended in an exception. The autograd engine then drops its callbacks without calling them."""
         return self._queued is not None and self._queued() is None
 
-    @never_compiled
-    def follow(self, *ignored: object) -> None:
+    def follow(self) -> None:
         """Ask to hear of the running backward's end. Call it inside that backward, as often as you like."""
         if self._queued is None and not self.ended:
             callback = self._task_ended  # A new bound method, which only the engine keeps alive.
             self._queued = weakref.ref(callback)
             after_current_task(callback)
+
+    @never_compiled
+    def _resume(self, *ignored: object) -> None:
+        self.follow()
 
     @never_compiled
     def _task_ended(self) -> None:
@@ -38,7 +41,7 @@ class BackwardScope:
         checkpoint = current_node()
         onward = [] if checkpoint is None else [node for node, _ in checkpoint.next_functions if node is not None]
         if onward:  # Only an inner backward has ended. The outer one goes on at these nodes.
-            self._handles = [node.register_prehook(self.follow) for node in onward]
+            self._handles = [node.register_prehook(self._resume) for node in onward]
             return
         self.ended = True
         on_end, self._on_end = self._on_end, None

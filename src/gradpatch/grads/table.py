@@ -45,8 +45,8 @@ class ParameterTable:
 
     def require_same_parameters(self) -> None:
         """Refuse a new trainable parameter. It has no hook and may differ between ranks, yet would only look unused."""
-        members = self._read_tables()
-        same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
+        same = sum(map(len, self._tables)) == len(self._members)
+        same = same and all(map(operator.is_, itertools.chain.from_iterable(self._tables), self._members))
         same = same and not any(self._empty_tables)
         if self._tables and same and not any(parameter.requires_grad for parameter in self._frozen_newcomers):
             return
@@ -59,11 +59,11 @@ class ParameterTable:
             )
         self._frozen_newcomers = [parameter for _, parameter in new]
         tables = [] if (module := self.module()) is None else member_tables(module)
-        self._tables, self._empty_tables = list(filter(None, tables)), [table for table in tables if not table]
-        self._members = self._read_tables()
-
-    def _read_tables(self) -> list[object]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+        self._tables, self._empty_tables = (
+            [table.values() for table in tables if table],
+            [table for table in tables if not table],
+        )
+        self._members = list(itertools.chain.from_iterable(self._tables))
 
     def _scan(self) -> list[tuple[str, nn.Parameter]]:
         found: dict[int, tuple[str, nn.Parameter]] = {}

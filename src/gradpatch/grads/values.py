@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradpatch._torch.tensors import magnitudes_of_all, norms_of_all
 
+_MOST_ELEMENTS_TO_JOIN = 1 << 12
 _kind_of = operator.attrgetter("layout", "dtype", "device")
 _gradient_of = operator.attrgetter("grad")
 _layout_of = operator.attrgetter("layout")
@@ -47,6 +48,21 @@ def norms(gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
     if len(found) == len(gradients):
         return found
     return {index: found[index] if index in found else torch.zeros((), device="cpu") for index in gradients}
+
+
+def norms_in_bulk(gradients: Mapping[int, Tensor]) -> list[tuple[list[int], Tensor]]:
+    """Like `norms`, as rows of norms with their indices. A CPU is quicker with small tensors if they are joined."""
+    tensors, indices = list(gradients.values()), list(gradients)
+    rows, rest = [], dict(gradients)
+    if _are_plain_and_alike(tensors) and tensors[0].is_cpu and tensors[0].itemsize >= 4:
+        by_shape = defaultdict(list)
+        for index, shape in zip(indices, map(Tensor.size, tensors)):
+            by_shape[shape].append(index)
+        for shape, alike in by_shape.items():
+            if shape and 0 < shape.numel() < _MOST_ELEMENTS_TO_JOIN and len(alike) > 1:
+                joined = torch.cat(list(map(rest.pop, alike))).detach()
+                rows.append((alike, torch.linalg.vector_norm(joined.reshape(len(alike), -1), dim=1)))
+    return rows + [(list(alike), torch.stack(list(alike.values()))) for alike in _by_kind(norms(rest))]
 
 
 def read(numbers: Mapping[int, Tensor]) -> dict[int, float]:

@@ -35,7 +35,7 @@ class Synchronisation:
     def __init__(self, automatic: bool) -> None:
         self._syncs: dict[GroupState, GroupSync] = {}
         self._holders: list[Engine] = []
-        self.follows_backward = False
+        self._followed: set[tuple[Engine, int]] = set()
         self._scope = BackwardScope(self.finish if automatic else None)
         self.left_no_trace = automatic  # Neither a gradient nor a message, so that it can be forgotten if it fails.
         # Gradients on two communicators, sent in different orders on different ranks, can deadlock NCCL.
@@ -64,10 +64,13 @@ class Synchronisation:
             self._holders.append(engine)
         return self._syncs[engine.group]
 
+    def has_followed(self, engine: Engine, task: int) -> bool:
+        return (engine, task) in self._followed
+
     def reached(self, engine: Engine) -> None:
         sync = self.include(engine)
         self._scope.follow()
-        self.follows_backward = True
+        self._followed.add((engine, current_task()))
         sync.reduction.follow_backward(sync.wanted, current_node())
 
     def finish(self, fact: RankFact | None = None, announce: bool = True) -> None:
@@ -90,7 +93,7 @@ class Synchronisation:
             sync.reduction.stop_following()
         while self._holders:
             self._holders.pop().running_sync = None
-        self._syncs, self._scope = {}, BackwardScope()
+        self._syncs, self._scope, self._followed = {}, BackwardScope(), set()
 
 
 _active: "weakref.ref[Synchronisation] | None" = None
@@ -126,6 +129,9 @@ def backward_reached_output(engine: Engine) -> None:
 def backward_reached_parameter(engine: Engine) -> None:
     """Start the synchronisation at a model's first parameter, unless this backward is to stay local."""
     engine.weights.pass_began()
+    if isinstance(running := engine.running_sync, Synchronisation) and running.has_followed(engine, current_task()):
+        running.left_no_trace = False  # An output of this backward has seen to the rest.
+        return
     beside_local_pass = engine.running_sync is None and sharing.is_beside_local_pass(engine)
     unasked = engine.options.sync_on == "backward" and not sharing.any_in_no_sync(engine)
     task, state = current_task(), engine.state
@@ -279,9 +285,9 @@ def _synchronise(engine: Engine) -> Synchronisation:
         )
     with _lock:
         require_not_interrupted()
-        if (synchronisation := _running()) is None or not synchronisation.follows_backward:
-            refusals.refuse_compiled_autograd()
-            refusals.refuse_graph_capture(engine.gradients.parameters[0].device)
+        if (synchronisation := _running()) is None or not synchronisation.has_followed(engine, current_task()):
+            refusals.refuse_compiled_autograd(running_only=True)
+            refusals.refuse_graph_capture(engine.gradients.parameters[0])
         synchronisation = synchronisation or _begin([engine], automatic=True)
         synchronisation.reached(engine)
     return synchronisation

@@ -20,6 +20,8 @@ from gradpatch.step.engine import Engine
 from gradpatch.step.outside import OutsideParameters
 from gradpatch.step.suspicions import Suspicion, drift_message
 
+_SIGNS_OF = (Suspicion.STEP_COUNTS, Suspicion.LEARNING_RATES, Suspicion.BYPASSED, Suspicion.NO_SYNC, Suspicion.OUTSIDE)
+
 
 class _Comparison(NamedTuple):
     """The checksums of one step, on their way to the host. The model's come first, then the outside parameters'."""
@@ -78,14 +80,15 @@ class DriftWatch:
             self._apart_since = self._step
         if used_map.facts[RankFact.NEW_OUTSIDE]:
             self._outside.agree(self._control)
-        signs = {
-            Suspicion.STEP_COUNTS: not part.steps.holds,
-            Suspicion.LEARNING_RATES: not part.learning_rates.holds,
-            Suspicion.BYPASSED: part.facts[ModelFact.STEPPED_BYPASSED],
-            Suspicion.NO_SYNC: part.facts[ModelFact.STEPPED_NO_SYNC],
-            Suspicion.OUTSIDE: used_map.facts[RankFact.NEW_OUTSIDE],
-        }
-        self._suspicions.update((suspicion, self._step) for suspicion, seen in signs.items() if seen)
+        signs = (
+            not part.steps.holds,
+            not part.learning_rates.holds,
+            part.facts[ModelFact.STEPPED_BYPASSED],
+            part.facts[ModelFact.STEPPED_NO_SYNC],
+            used_map.facts[RankFact.NEW_OUTSIDE],
+        )
+        if any(signs):
+            self._suspicions.update(dict.fromkeys(itertools.compress(_SIGNS_OF, signs), self._step))
         if used_map.facts[RankFact.STEPPING]:
             self._suspicions.setdefault(Suspicion.LATE, self._step + 1)
         if used_map.facts[RankFact.JOINED]:  # join() makes the weights equal, and the next step parts them.
@@ -94,7 +97,7 @@ class DriftWatch:
     def _is_time(self, every: int) -> bool:
         if not self._compared_at or self._step // every > self._compared_at // every:
             return True
-        return self._step - self._compared_at >= self._patience and bool(self._ripe_suspicions())
+        return bool(self._suspicions and self._step - self._compared_at >= self._patience and self._ripe_suspicions())
 
     def _ripe_suspicions(self) -> set[Suspicion]:
         return {suspicion for suspicion, step in self._suspicions.items() if step <= self._step}

@@ -77,8 +77,9 @@ class GroupSync:
         finally:
             if control.failure is None:
                 self.reduction.finish()
-        self._watch_learning({} if failed else due)
-        self._watch_for_drift(models, used_map)
+        with self._in_step_or_broken():
+            self._watch_learning({} if failed else due)
+            self._watch_for_drift(models, used_map)
         if facts[RankFact.STEPPING] and self.any_had_backward and not failed:
             self.group.owed_to_late_ranks = list(due)
         armed = {slot.engine for slot, part in models if part.facts[ModelFact.ARMED] == control.size}
@@ -142,18 +143,16 @@ class GroupSync:
     def _watch_learning(self, due: dict[Engine, ModelMap]) -> None:
         for engine, part in due.items():
             if not part.facts[ModelFact.GONE]:
-                with self._in_step_or_broken():
-                    optimized = bool(part.facts[ModelFact.OPTIMIZED])
-                    engine.learning.look(part.used, engine.options.patience, optimized, engine.shard)
-                    if not part.facts[ModelFact.LOOK_WAITS]:
-                        engine.learning.judge(partial(self.group.control.max, Message.LEARNING))
+                optimized = bool(part.facts[ModelFact.OPTIMIZED])
+                engine.learning.look(part.used, engine.options.patience, optimized, engine.shard)
+                if not part.facts[ModelFact.LOOK_WAITS]:
+                    engine.learning.judge(partial(self.group.control.max, Message.LEARNING))
 
     def _watch_for_drift(self, models: list[tuple[ModelSlot, ModelMap]], used_map: UsedMap) -> None:
         for slot, part in models:
             counts = (part.is_due or part.facts[ModelFact.STEPPING]) and not part.facts[ModelFact.GONE]
             if counts and (engine := slot.engine) is not None:
-                with self._in_step_or_broken():
-                    verdict = slot.drift.review(engine, part, used_map)
+                verdict = slot.drift.review(engine, part, used_map)
                 engine.steps.forget_facts()
                 self.afterwards += [verdict] if verdict else []
 
@@ -172,8 +171,8 @@ class GroupSync:
         for engine, chosen in sharing.assign(used).items():
             part = due[engine]
             if np.count_nonzero(used[engine]):
-                if (factors := self._weighings[engine].scales(part, engine.divisor)) is None:
-                    factors = scales(engine.divisor, part.used - part.cleared, self.group.control.size, joined)
+                if (factors := self._weighings[engine].scales(part, divisor := engine.divisor)) is None:
+                    factors = scales(divisor, part.used - part.cleared, self.group.control.size, joined)
                 with self._in_step_or_broken():
                     self.reduction.average(engine, part, chosen, factors)
             self.afterwards.append(partial(engine.publish, used[engine], self._used_here[engine], part.trainable > 0))

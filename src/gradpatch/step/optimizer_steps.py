@@ -86,7 +86,7 @@ class OptimizerSteps:
         self._comparable = False
 
     def restart(self, comparable: bool) -> None:
-        for held in self._by_optimizer.values():
+        for held in self._by_optimizer.values() if self._most_steps else ():
             held.steps, held.in_step = 0, False
         self._rates.clear()
         self._most_steps = 0

@@ -29,9 +29,9 @@ def assign(used: Mapping[Engine, Mask]) -> dict[Engine, Mask]:
     """For each engine, the used parameters that it averages. A shared one goes to the first engine that used it."""
     chosen: dict[Engine, Mask] = {}
     for engine, mask in used.items():
-        mask = mask.copy()
-        for sibling, pairs in _siblings(engine):
+        for sibling, pairs in _siblings(engine) if chosen else ():
             if sibling in chosen:
+                mask = mask.copy()
                 mask[list(pairs)] &= ~chosen[sibling][list(pairs.values())]
         chosen[engine] = mask
     return chosen

@@ -85,9 +85,12 @@ class Weighing:
     def describe(self, part: ModelMap, divisor: Divisor) -> None:
         """Enter the weights in the used map, after the gradients."""
         self._weights.pass_ended()
-        window = self._window = self._weights.offer(self._is_pass())
         own = part.used > part.cleared
-        part.facts[ModelFact.UNWEIGHTED] = window.unweighted or (not window.weighted and bool(np.count_nonzero(own)))
+        if (has_own := bool(np.count_nonzero(own))) and not self._weights.in_use:
+            part.facts[ModelFact.UNWEIGHTED] = 1
+            return
+        window = self._window = self._weights.offer(self._is_pass())
+        part.facts[ModelFact.UNWEIGHTED] = window.unweighted or (not window.weighted and has_own)
         if window.weighted:
             part.facts[ModelFact.WEIGHTED], part.facts[ModelFact.WEIGHS_EACH] = 1, divisor is Divisor.CONTRIBUTORS
             part.weights[:] = to_words([window.total, window.share])

@@ -1,6 +1,8 @@
 """The flat buffer in which several gradients travel together."""
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import numpy as np
@@ -17,6 +19,7 @@ from gradpatch.engines.ddp.plan import Indices
 _LARGE_ELEMENTS = 1 << 13
 # One kept gradient keeps its whole buffer alive. A loop that does so this often gets copies from then on.
 _MOST_BUFFERS_LOST = 2
+_FEWEST_FOR_CAT = 8  # On a CPU, `cat` spends half as long on each tensor as a copy, but more on the call.
 _ALIGNMENT = 16  # The bytes that a vectorised kernel loads at once.
 
 
@@ -54,7 +57,7 @@ class Bucket:
             else:
                 (odd if is_odd else large if on_cpu and is_large(layouts[index]) else small).append(index)
         large += odd_large
-        small += odd
+        small = _by_row_shape(small, layouts) + _by_row_shape(odd, layouts)
         self.planned, self._may_lend = planned, as_views or CAN_ALIAS
         self.members = large + small  # In the order of their slots.
         self.indices = np.array(self.members)
@@ -62,6 +65,8 @@ class Bucket:
         self.large_slots, self._large_elements = len(large), sum(layouts[index].numel for index in large)
         self.size = self._large_elements + sum(layouts[index].numel for index in small)
         self._buffers_lost = 0
+        self._runs: list[tuple[slice, Tensor]] = []  # Small slots that one `cat` fills, with their memory.
+        self._loose: list[int] = []  # The other small slots.
         self.slots: list[Tensor] = []
         if spare and spare.slots and spare.memory.suits(self.size, self._layouts[0]) and not spare.memory.is_lent():
             self._use(spare.memory)
@@ -73,23 +78,25 @@ class Bucket:
 
     def pack(self, gradients: Sequence[Tensor | None], scale: float) -> None:
         """Fill the claimed slots with the scaled gradients, and with zeros where there is none."""
-        if not self.large_slots and type(None) not in set(map(type, gradients)):
-            copy_all(self.slots, cast("list[Tensor]", gradients), self.size)
-            return self.scale(scale)
-        targets, sources, idle = [], [], []
         one_by_one = self.large_slots if self._on_cpu and scale != 1 else 0
-        for place, (slot, gradient) in enumerate(zip(self.slots, gradients)):
-            if gradient is None:
-                idle.append(slot)
+        places: Iterable[int] = range(len(gradients))
+        if self._runs and set(map(type, gradients[self.large_slots :])) == {Tensor}:
+            places = [*range(self.large_slots), *self._loose]
+            for run, whole in self._runs:
+                torch.cat(cast("list[Tensor]", gradients[run]), out=whole)
+        targets, sources, idle = [], [], []
+        for place in places:
+            if (gradient := gradients[place]) is None:
+                idle.append(self.slots[place])
             elif place < one_by_one:
-                torch.mul(gradient, scale, out=slot)
-            elif place >= self.large_slots or not lies_in(gradient, slot):
-                targets.append(slot)
+                torch.mul(gradient, scale, out=self.slots[place])
+            elif place >= self.large_slots or not lies_in(gradient, self.slots[place]):
+                targets.append(self.slots[place])
                 sources.append(gradient)
         zero_all(idle)
-        copy_all(targets, sources)
+        copy_all(targets, sources, self.size)
         if scale != 1 and one_by_one < len(self.slots):
-            self.buffer[self._large_elements if one_by_one else 0 :].mul_(scale)
+            (self.buffer[self._large_elements :] if one_by_one else self.buffer).mul_(scale)
 
     def scale(self, factors: float | NDArray[np.float64]) -> None:
         """Multiply each slot by its factor, or all by one."""
@@ -116,3 +123,20 @@ class Bucket:
     def _use(self, memory: BucketMemory) -> None:
         self.memory, self.buffer = memory, memory.flat[: self.size]
         self.slots = memory.cut(self._layouts, self.large_slots)
+        self._runs, self._loose, start = [], [], self.large_slots
+        for row_shape, alike in itertools.groupby(self._layouts[start:], operator.attrgetter("row_shape")):
+            rows = [0 if row_shape is None else layout.shape[0] for layout in alike]
+            if self._on_cpu and row_shape is not None and len(rows) >= _FEWEST_FOR_CAT:
+                first = self.slots[start]
+                whole = first.as_strided((sum(rows), *row_shape), first.stride())
+                self._runs.append((slice(start, start + len(rows)), whole))
+            else:
+                self._loose += range(start, start + len(rows))
+            start += len(rows)
+
+
+def _by_row_shape(indices: list[int], layouts: Sequence[Layout]) -> list[int]:
+    alike: dict[tuple[int, ...] | None, list[int]] = {}
+    for index in indices:
+        alike.setdefault(layouts[index].row_shape, []).append(index)
+    return list(itertools.chain.from_iterable(alike.values()))

@@ -28,7 +28,7 @@ from gradpatch.grads.checksums import Checksums
 from gradpatch.grads.lean import LeanArrivals
 from gradpatch.grads.local import LocalGradients
 from gradpatch.grads.table import ParameterTable
-from gradpatch.grads.weak import weakly
+from gradpatch.grads.weak import weakly, weakly_within
 from gradpatch.hooks import masked_average_hook
 from gradpatch.nesting import leaves_in
 from gradpatch.options import Options
@@ -55,7 +55,7 @@ class DDPEngine(Engine):
         coordinator.abandon_interrupted()
         # DDP's reducer spells a top-level name with a leading dot.
         table = ParameterTable(wrapper.module, {name.removeprefix(".") for name in wrapper.parameters_to_ignore})
-        reached, ended = weakly(self._backward_reached_parameter), weakly(self._backward_ended)
+        reached, ended = weakly_within(self._backward_reached_parameter), weakly_within(self._backward_ended)
         gradients = LocalGradients(table, hold_nodes=True, on_task=reached, on_backward_end=ended, kind=LeanArrivals)
         group = group_state_of(wrapper.process_group, wrapper.device, DDPReduction)
         super().__init__(gradients, options, group)
@@ -65,6 +65,7 @@ class DDPEngine(Engine):
         self._module = wrapper.module  # The table holds it weakly, and the user may give the wrapper another.
         self._unread_hook_name = ""
         self._hook_asks_for_contributors = False
+        self._on_output = weakly(self._backward_reached_output)
         self._handles: list[Any] = []
         self._output_handles: list[Any] = []
         self._trainable = [parameter for parameter in table.parameters if parameter.requires_grad]
@@ -95,6 +96,8 @@ class DDPEngine(Engine):
                 engine.reducer.as_views = False  # Each must find a shared gradient in `.grad`.
         self.group.add(self, self._first_overlap())
         self.group.control.watch_for_stalls(self, self.options.stall_seconds)
+        if self.options.average == "contributors":
+            self.gradients.arrivals.hook_nodes()
         ddp.replace_reducer(wrapper, self)
         retire_flags(wrapper)
         self._handles = [
@@ -152,7 +155,7 @@ class DDPEngine(Engine):
 
     @property
     def divisor(self) -> Divisor:
-        if self._hook_asks_for_contributors or super().divisor is Divisor.CONTRIBUTORS:
+        if self._hook_asks_for_contributors or self.options.average == "contributors":
             return Divisor.CONTRIBUTORS
         return Divisor.ACTIVE_RANKS if ddp.divides_by_active_ranks(self.wrapper()) else Divisor.WORLD
 
@@ -251,7 +254,7 @@ class DDPEngine(Engine):
                 if self.weights.in_use:  # A kernel may add to `.grad` before any parameter's hook has run.
                     self._hook_outputs(output, weakly(self._local_backward_reached_output))
             elif torch.is_grad_enabled():
-                self._hook_outputs(output, weakly(self._backward_reached_output))
+                self._hook_outputs(output, self._on_output)
             if torch.is_grad_enabled() and self.group.sole_overlap in (Overlap.ON_TRIAL, Overlap.PLACED):
                 tensors = (leaf for leaf in leaves_in(output) if isinstance(leaf, Tensor))
                 self.reducer.anchors.find([tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None])

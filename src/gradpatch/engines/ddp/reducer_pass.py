@@ -67,13 +67,13 @@ class ReducerPass:
         """Send a planned bucket before the used map, with whatever this rank has for it by now."""
         buckets, marks, views = self.reducer.buckets, self._marks, self._views
         bucket = buckets[self.sent_early]
-        self.reducer.arrivals.wake(self.sent_early)  # What arrives from now on is late.
         release = views is not None and self._review_before_taking(bucket)
         if not are_all_dense(gradients := self._offers(bucket.members)):
             gradients = [g if g is None or g.layout is _STRIDED else None for g in gradients]
         self._claim(bucket, gradients, overwrite=release)
         self._send(bucket, gradients, self.sent_early, last=bucket is buckets[-1])
         marks[bucket.indices[marks[bucket.indices] == USED]] = SENT
+        self.reducer.arrivals.wake(self.sent_early)  # What arrives from now on is late.
         self.sent_early += 1
         if views is not None:
             views.take(bucket, gradients, self._weighing.factors(), release)
