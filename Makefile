@@ -54,6 +54,7 @@ bench: $(VENV)/.full
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/comparison.py
+	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/weights.py
 	$(BIN)/python benchmarks/sharded.py
 

@@ -1,4 +1,4 @@
-"""Step time, traffic and peak memory of gradpatch beside torch's own options, taking turns within one run."""
+"""Step time, traffic, operator calls and peak memory beside torch's own options, taking turns within one run."""
 
 import argparse
 import gc
@@ -6,6 +6,7 @@ import random
 import statistics
 import sys
 import warnings
+from collections import defaultdict
 from functools import partial
 
 import torch
@@ -19,23 +20,27 @@ from workloads import WORKLOADS
 WARM_UP, TRAFFIC_STEPS, MEMORY_STEPS = 12, 8, 6
 
 
+def labels_of(workload):
+    return list(dict.fromkeys([*workload.peers, workload.leanest, "gradpatch+views", "gradpatch"]))
+
+
 def measure_steps(rank, device, name, steps):
     workload = WORKLOADS[name]
     warnings.simplefilter("ignore", GradPatchWarning)
-    contenders = [Contender(label, workload, device) for label in (*workload.peers, "gradpatch")]
-    results = {contender.name: {"seconds": [], "bytes": []} for contender in contenders}
+    contenders = [Contender(label, workload, device) for label in labels_of(workload)]
+    results = {contender.name: defaultdict(list) for contender in contenders}
     order = random.Random(0)
-    for step in range(WARM_UP + steps):
+    for step in range(WARM_UP + steps * workload.more_steps):
         for contender in order.sample(contenders, len(contenders)):
             seconds = seconds_for(partial(contender.step, step), device)
             results[contender.name]["seconds"] += [seconds] if step >= WARM_UP else []
     ours = contenders[-1]
-    results["gradpatch"]["used"] = []
     for step in range(TRAFFIC_STEPS):
         for contender in contenders:
             with Traffic() as traffic:
                 contender.step(-step)
-            results[contender.name]["bytes"].append(traffic.bytes)
+            for figure in ("bytes", "operators", "reads"):
+                results[contender.name][figure].append(getattr(traffic, figure))
         results["gradpatch"]["used"].append(sum(p.nbytes for p in ours.model.parameters() if p.grad is not None))
         for peer in contenders[:-1]:
             torch.testing.assert_close(ours.gradients(), peer.gradients(), rtol=1e-4, atol=1e-6)
@@ -46,7 +51,7 @@ def measure_memory(rank, device, name):
     """Each contender alone. The first round pays for the libraries' own first use, and is thrown away."""
     workload, memory, peaks = WORKLOADS[name], Memory(device), {}
     for steps in (2, MEMORY_STEPS):
-        for label in (*workload.peers, "gradpatch"):
+        for label in labels_of(workload):
             gc.collect()
             before = memory.restart()
             contender, peaks[label] = Contender(label, workload, device), []
@@ -58,11 +63,10 @@ def measure_memory(rank, device, name):
     return peaks
 
 
-def ratios_to_fastest(results):
+def ratios_to_fastest(results, label, peers):
     """Step by step, so that a machine whose speed drifts moves both sides alike."""
-    ours = results["gradpatch"]["seconds"]
-    peers = [result["seconds"] for label, result in results.items() if label != "gradpatch"]
-    return max(([a / b for a, b in zip(ours, theirs)] for theirs in peers), key=statistics.median)
+    ours = results[label]["seconds"]
+    return max(([a / b for a, b in zip(ours, results[peer]["seconds"])] for peer in peers), key=statistics.median)
 
 
 def spread(values, unit, digits):
@@ -71,14 +75,18 @@ def spread(values, unit, digits):
 
 
 def show(name, results, peaks):
-    target = WORKLOADS[name].target
+    workload = WORKLOADS[name]
+    ratio = spread(ratios_to_fastest(results, "gradpatch", workload.peers), 1, 3)
+    with_views = spread(ratios_to_fastest(results, "gradpatch+views", [workload.leanest]), 1, 3)
     traffic = sum(results["gradpatch"]["bytes"]) / sum(results["gradpatch"]["used"])
-    print(f"\n{name}: {spread(ratios_to_fastest(results), 1, 3)} x the fastest peer's time", end="")
-    print(f", target {target}" if target else "", f"; sends {traffic:.2f} x the used bytes; gradients agree", sep="")
-    print(f"  {'':18}{'step, ms':26}{'sent, MB':26}{'peak memory, MB':26}highest")
+    print(f"\n{name}: {ratio} x the fastest peer's time{f', target {workload.target}' if workload.target else ''}")
+    print(f"  With bucket views on both sides, {with_views}. Sends {traffic:.2f} x the used bytes; gradients agree.")
+    print(f"  {'':19}{'step, ms':26}{'sent, MB':10}{'operators':11}{'host reads':12}peak memory, MB")
     for label, result in results.items():
-        cells = [spread(result["seconds"], 1e-3, 1), spread(result["bytes"], 1e6, 1), spread(peaks[label], 1e6, 0)]
-        print(f"  {label:18}" + "".join(f"{cell:26}" for cell in cells) + f"{max(peaks[label]) / 1e6:.0f}", flush=True)
+        sent, operators, reads = (statistics.median(result[figure]) for figure in ("bytes", "operators", "reads"))
+        counts = f"{sent / 1e6:<10.1f}{operators:<11.0f}{reads:<12.0f}"
+        memory = f"{statistics.median(peaks[label]) / 1e6:.0f}, at most {max(peaks[label]) / 1e6:.0f}"
+        print(f"  {label:19}{spread(result['seconds'], 1e-3, 1):26}{counts}{memory}", flush=True)
 
 
 def draw(ratios, path):
@@ -102,7 +110,7 @@ def main():
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(WORKLOADS)}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=60, help="timed steps for each contender")
+    parser.add_argument("--steps", type=int, default=30, help="timed steps for each contender")
     parser.add_argument("--chart", metavar="FILE", help="draw the time ratios into this image")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -114,7 +122,7 @@ def main():
     for name in options.workloads or WORKLOADS:
         results = run(measure_steps, name, options.steps)
         show(name, results, run(measure_memory, name))
-        ratios[name] = ratios_to_fastest(results)
+        ratios[name] = ratios_to_fastest(results, "gradpatch", WORKLOADS[name].peers)
     if options.chart:
         draw(ratios, options.chart)
 

@@ -37,5 +37,5 @@ def measure(rank, device, name):
 
 if __name__ == "__main__":
     for workload in WORKLOADS:
-        if not WORKLOADS[workload].slow_link:
+        if not WORKLOADS[workload].slow_link and WORKLOADS[workload].more_steps == 1:
             print(on_ranks(measure, workload), flush=True)

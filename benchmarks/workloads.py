@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,6 +20,14 @@ class Workload:
     target: float | None = None  # The highest step time wanted, over the fastest peer's.
     bucket_cap_mb: float | None = None
     slow_link: bool = False
+    passes: int = 1  # All but the last run under no_sync().
+    set_to_none: bool = True
+    more_steps: int = 1  # A short step needs several times as many for a steady median.
+
+    @property
+    def leanest(self):
+        """The stock option that needs the least memory."""
+        return f"{self.peers[0]}+views"
 
 
 class WithInput(nn.Module):
@@ -83,6 +92,34 @@ class ResidualStack(WithInput):
         return x
 
 
+class SumInBackward(torch.autograd.Function):
+    """It makes a small collective in backward, as SyncBatchNorm does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        dist.all_reduce(gradient.new_ones(8))
+        return gradient
+
+
+class Chain(WithInput):
+    """With narrow layers the host's time decides, as it does on a GPU that waits for kernel launches."""
+
+    def __init__(self, depth, width, rows, communicates=False):
+        super().__init__(torch.randn(rows, width))
+        self.layers, self.communicates = nn.ModuleList(nn.Linear(width, width) for _ in range(depth)), communicates
+
+    def forward(self, sampler):
+        x = self.input(sampler)
+        for number, layer in enumerate(self.layers):
+            x = layer(x).tanh()
+            x = SumInBackward.apply(x) if self.communicates and number % 4 == 0 else x
+        return x
+
+
 class BertWithoutPooler(WithInput):
     """BERT-mini, trained on its hidden states, so that its pooler gets no gradient."""
 
@@ -108,5 +145,10 @@ WORKLOADS = {
     "routed_experts": Workload(RoutedExperts, SOME_UNUSED, 0.90),
     "layerdrop_slow_link": Workload(lambda: ResidualStack(False), SOME_UNUSED, 1.02, 2, slow_link=True),
     "checkpointed_slow_link": Workload(lambda: ResidualStack(True), ALL_USED, 1.05, 2, slow_link=True),
+    "backward_collective_slow_link": Workload(lambda: Chain(24, 512, 256, True), ALL_USED, 1.05, 2, slow_link=True),
+    "host_bound": Workload(lambda: Chain(150, 32, 4), ALL_USED, 1.00, more_steps=6),
+    "host_bound_accumulating": Workload(lambda: Chain(150, 32, 4), ALL_USED, 1.03, passes=4, more_steps=4),
+    "host_bound_zeroed_grads": Workload(lambda: Chain(150, 32, 4), ALL_USED, 1.00, set_to_none=False, more_steps=6),
+    "tiny_model": Workload(lambda: Chain(3, 16, 4), ALL_USED, 1.30, more_steps=16),
     "bert": Workload(BertWithoutPooler, SOME_UNUSED),
 }

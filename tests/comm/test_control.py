@@ -1,5 +1,9 @@
 """Control messages: those that do not belong together fail by name, and the group that carries them is a live one."""
 
+import socket
+import sys
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch.distributed as dist
@@ -9,8 +13,9 @@ from torch.testing import assert_close
 import gradpatch
 from gradpatch import GradPatchError
 from gradpatch.comm.messages import Message, frame, mismatch
+from gradpatch.engines.ddp.engine import engine_of
 from support.ranks import on_ranks
-from support.reference import Layers, gradients_of, loss_of, mean_gradients, patched_layers
+from support.reference import Layers, gradients_of, loss_of, mean_gradients, patched_layers, train
 
 
 def summed(*messages):
@@ -26,7 +31,7 @@ def test_numbers_that_differ_are_seen_by_all_ranks_even_if_one_has_their_mean():
     assert all("different numbers of control messages" in mismatch(total, number, 3) for number in (4, 5, 6))
 
 
-@pytest.mark.parametrize("control", ["gloo", "group"])
+@pytest.mark.parametrize("control", ["auto", "gloo", "group"])
 @pytest.mark.parametrize("models", [1, 2])
 @pytest.mark.parametrize(
     ("call", "words"),
@@ -66,3 +71,31 @@ def test_a_second_group_of_the_same_ranks_outlives_the_first(monkeypatch):
         assert_close(gradients_of(second.module), want)
 
     on_ranks(work, 3, group_timeout=10)
+
+
+@pytest.mark.parametrize(("setting", "kind"), [("auto", "SocketLinks"), ("gloo", "GlooLinks")])
+def test_sums_of_any_length_on_ranks_that_are_no_power_of_two(setting, kind, monkeypatch):
+    monkeypatch.setenv("GRADPATCH_CENSUS", setting)
+
+    def work(rank):
+        control = engine_of(model := patched_layers()[0]).group.control
+        for length in (3, 300_000):
+            control.reserve(length)
+            control.sum(Message.MEANS, words := np.arange(length) * (rank + 1))
+            assert (words == 6 * np.arange(length)).all()
+        return type(control._links).__name__, gradpatch.status(model).wrapped
+
+    assert on_ranks(work, 3) == [(kind if sys.platform == "linux" else "GlooLinks", True)] * 3
+
+
+def test_where_one_rank_cannot_be_reached_by_a_socket_all_use_gloo(monkeypatch):
+    monkeypatch.setenv("GRADPATCH_CENSUS", "auto")
+
+    def work(rank):
+        if rank == 1:  # As on another host.
+            monkeypatch.setattr(socket.socket, "connect", mock.Mock(side_effect=ConnectionRefusedError))
+        model, optimizer = patched_layers()
+        train(model, optimizer, rank)
+        return type(engine_of(model).group.control._links).__name__
+
+    assert on_ranks(work) == ["GlooLinks"] * 2

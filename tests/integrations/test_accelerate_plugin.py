@@ -254,7 +254,7 @@ def test_coverage_reaches_the_trackers_the_terminal_and_the_plugin(capfd):
         return recorder.rows, plugin.report().syncs
 
     (rows, syncs), (others, _) = on_ranks(work)
-    coverage = {"gradpatch/tensor_coverage": 0.8, "gradpatch/element_coverage": 35 / 40}
+    coverage = {"gradpatch/tensor_coverage": 0.8, "gradpatch/element_coverage": 35 / 40, "gradpatch/not_learning": 2}
     assert (rows, others, syncs) == ([(8, {"loss": 1.0, **coverage}), (8, coverage)], [], 8)
     assert capfd.readouterr().out.count("Gradient coverage") == 1
 

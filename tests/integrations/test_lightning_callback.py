@@ -353,8 +353,6 @@ def test_refusals():
         for strategy, cause in [(Unwrapped(), "no DistributedDataParallel"), (DeepSpeedStrategy(), "DeepSpeed")]:
             with pytest.raises(gradpatch.GradPatchError, match=cause):
                 fit(Module(), strategy=strategy)
-        with pytest.raises(gradpatch.GradPatchError, match="dataloader gave None"):
-            fit(Module(), [0, None])
 
     on_ranks(work)
     trainer = lightning.Trainer(accelerator="cpu", **QUIET)

@@ -40,6 +40,7 @@ class Loop:
     sharding: dict[str, Any] | None = None  # The arguments of `fully_shard`, in place of DDP.
     patched: bool = True  # If not, the loss gets `safety_loss`.
     prepare: Callable[[Any], Any] = lambda wrapper: wrapper  # It returns the model to train.
+    bucket_views: bool = False
     bucket_cap_mb: float = 0.006  # About one layer.
     tolerance: float = 1e-4  # Of a gradient's largest element.
     needs_gpu: bool = False
@@ -79,6 +80,8 @@ LOOPS = [
     Loop("accumulation without no_sync", average="contributors", earlier_passes=(False,), set_to_none=False),
     Loop("reentrant checkpointing", partial(routes.checkpointed, reentrant=True)),
     Loop("non-reentrant checkpointing", partial(routes.checkpointed, reentrant=False)),
+    Loop("bucket views", routes.wide_now_and_then_twice, bucket_views=True),
+    Loop("bucket views, zeroed", routes.wide_now_and_then_twice, bucket_views=True, set_to_none=False),
     Loop("sparse embedding", routes.embedded),
     Loop("dropped batch", drop=lambda model: gradpatch.backward(model, None), set_to_none=False),
     Loop("skipped backward", drop=lambda model: None),

@@ -21,6 +21,7 @@ class Net(nn.Module):
         self.trunk, self.gate, self.dead = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
         self.heads = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(HEADS))
         self.table = nn.Embedding(16, WIDTH, sparse=True)
+        self.wide = nn.Linear(WIDTH, 8 * WIDTH)  # Large enough to be released under bucket views.
         self.norm = norm
 
     def forward(self, route: Route, batch: Tensor, choice: int, rows: slice = slice(None)) -> Tensor:
@@ -97,3 +98,11 @@ class _MeanOverRanks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
         return _MeanOverRanks.forward(ctx, gradients[0].contiguous())
+
+
+def wide_now_and_then_twice(net: Net, batch: Tensor, choice: int) -> Tensor:
+    """The second use is hidden in a checkpoint, so its gradient can come after its bucket has left."""
+    features = net.features(batch)
+    if choice % 5 == 4:
+        features = checkpoint(net.wide, features, use_reentrant=True)[:, :WIDTH]
+    return net.wide(net.gate(features).tanh())[:, :WIDTH]

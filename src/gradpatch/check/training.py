@@ -123,7 +123,7 @@ class _Training:
 
 def _wrapped(net: Net, loop: Loop, device: torch.device) -> nn.Module:
     if loop.sharding is None:
-        return DistributedDataParallel(net, bucket_cap_mb=loop.bucket_cap_mb)
+        return DistributedDataParallel(net, bucket_cap_mb=loop.bucket_cap_mb, gradient_as_bucket_view=loop.bucket_views)
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard  # An older torch has none.
 

@@ -120,6 +120,19 @@ def test_bins_stay_few_and_lose_no_count():
     assert (sum(regular), sum(possible), counts.this_rank.tolist()) == (250, 1000, [500, 250])
 
 
+def test_repeats_count_like_single_results():
+    lazy, eager = Counts(2), Counts(2)
+    for given in [[True, False]] + [[True, False], [False, True]] * 2:
+        masks = (np.array(given), np.array(given), np.ones(2, bool))
+        lazy.add(*masks)
+        for times in range(77):
+            eager.add(*masks)
+            lazy.repeat() if times else None
+    assert lazy.by_bin() == eager.by_bin()
+    for name in ("this_rank", "missed_in_a_row", "last_gradient", "syncs"):
+        assert np.array_equal(getattr(lazy, name), getattr(eager, name))
+
+
 def test_reports_combine_under_their_labels():
     one, other = counted_run(["w"], lambda *_: True, syncs=3), counted_run(["w", "a.w"], lambda *_: False)
     both = Report.combine({"generator": one, "critic": other})
