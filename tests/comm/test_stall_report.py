@@ -21,7 +21,8 @@ def test_the_table():
     assert describe(dict.fromkeys(range(8), BACKWARD) | {1: logging}) == (
         "  ranks 0, 2-7  train.py:41  loss.backward()        waiting for gradients, after 56 steps\n"
         "  rank 1        train.py:48  dist.all_reduce(loss)  in a collective, after 56 steps\n"
-        "Rank 1 is in a collective that the others have not called. Call it on every rank."
+        "Rank 1 is in a collective that the others have not called. Call it on every rank. If your code does, look "
+        "for a skipped batch before it."
     )
 
 

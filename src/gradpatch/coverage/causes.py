@@ -71,7 +71,7 @@ ADVICE = {
     ),
     flaws.ZERO_GRADIENT: Advice(
         "Its gradient was all zeros whenever it was looked at.",
-        "Look for a dead ReLU, a factor of 0, rounding, labels that are all ignored, or fp16 without a GradScaler.",
+        "Look for a dead ReLU, a factor of 0, two zero starts in a row, ignored labels, or fp16 without a GradScaler.",
     ),
     flaws.NON_FINITE: Advice(
         "Its gradient held inf or NaN whenever it was looked at.",

@@ -14,3 +14,4 @@ class Flaw(NamedTuple):
 
     reason: str
     idle_slices: tuple[int, ...] = ()
+    is_certain: bool = True  # Otherwise it may still be a zero start.

@@ -144,11 +144,13 @@ class LearningWatch:
             zero, usable, non_finite = self._tally[:, index]
             if not usable and non_finite >= zero:
                 found[index] = Flaw(flaws.NON_FINITE)
-            elif zeros_count:
+            elif not zeros_count:
+                found[index] = Flaw(flaws.ZERO_GRADIENT, is_certain=False)
+            else:
                 idle = np.flatnonzero(~self._part_was_usable[self._starts[index] : self._starts[index + 1]])
                 found[index] = Flaw(flaws.IDLE_SLICES, tuple(idle.tolist())) if usable else Flaw(flaws.ZERO_GRADIENT)
         for index in np.flatnonzero(self._motion == Motion.STILL).tolist():
-            if index not in found or found[index].idle_slices:
+            if index not in found or found[index].idle_slices or not found[index].is_certain:
                 found[index] = Flaw(flaws.NO_OPTIMIZER)
         return found
 

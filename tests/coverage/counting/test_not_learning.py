@@ -138,6 +138,11 @@ def test_a_zero_start_gets_time_however_long_it_accumulates(patched, steps, pass
         assert train(patched(lora(), patience=1), steps, passes=passes).not_learning == {}
 
 
+def test_a_report_says_when_it_is_too_early_to_judge(patched):
+    assert "Too few optimizer steps to judge 2 tensors" in str(train(net := patched(lora()), 1))
+    assert "Too few" not in str(train(net, 1))
+
+
 def test_a_zero_start_that_never_moves_is_named(patched):
     net = patched(lora())
     reasons = train(net, trained=nn.ModuleList([net.a, net.b])).not_learning

@@ -204,6 +204,20 @@ def test_what_never_ran_points_to_the_forward_that_passed_it_over():
         assert tuple(entry_of(found, name)[key] for key in ("file", "line", "detail")) == (*place, detail)
 
 
+def test_a_model_that_is_entered_elsewhere_points_to_that_method():
+    class Module(Net):
+        def training_step(self):
+            return self.a(batch()).sum()
+
+    with explain(net := Module(None)) as found:
+        net.training_step().backward()
+    entry = entry_of(found)
+    assert (entry["detail"], entry["line"]) == (
+        "skipped by Module.training_step",
+        Module.training_step.__code__.co_firstlineno,
+    )
+
+
 Pair = collections.namedtuple("Pair", "main aux")
 
 

@@ -27,7 +27,10 @@ _FEWER_BACKWARDS = (
     "{has|have} gone on without a backward that the others wait in. Every rank must run the same number of "
     "synchronised backwards. One that has no loss calls gradpatch.backward(model, None)."
 )
-_LONE_COLLECTIVE = "{is|are} in a collective that the others have not called. Call it on every rank."
+_LONE_COLLECTIVE = (
+    "{is|are} in a collective that the others have not called. Call it on every rank. If your code does, look for a "
+    "skipped batch before it."
+)
 _OTHER_COLLECTIVE = (
     "{is|are} in another collective than the others. Either some ranks make a call that all must make, or they have "
     "had different numbers of batches."

@@ -47,7 +47,8 @@ class Monitor:
         self._trainable = np.array(
             [parameter.requires_grad for _, parameter in named_parameters], bool
         )  # At last count.
-        self._flaws: Mapping[int, Flaw] = {}
+        self._all_flaws: Mapping[int, Flaw] = {}
+        self._flaws: Mapping[int, Flaw] = {}  # Those that are certain.
         self._flawed = np.zeros(len(self._names), bool)
         self._warned = np.zeros(len(self._names), bool)
         # Each cause, with the synchronisation of the parameter's last gradient before it. It holds until the next.
@@ -82,12 +83,12 @@ class Monitor:
     def record(self, result: SyncResult) -> None:
         """Count one synchronisation, and warn or raise if a parameter has run out of patience."""
         masks = b"".join(mask.tobytes() for mask in (result.used_anywhere, result.used_here, result.trainable))
-        if masks == self._uneventful and result.flaws is self._flaws:
+        if masks == self._uneventful and result.flaws is self._all_flaws:
             return self._counts.repeat()
         counts, patience, self._uneventful = self._counts, self._options.patience, b""
         counts.add(result.used_anywhere, result.used_here, result.trainable)
         self._trainable = result.trainable
-        if result.flaws is not self._flaws:
+        if result.flaws is not self._all_flaws:
             self._take_flaws(result.flaws)
         if not self._speaks:
             self._uneventful = masks
@@ -122,13 +123,14 @@ class Monitor:
             rank=self._rank,
             world_size=self._world_size,
             bin_width=self._counts.bin_width,
-            notes=(*self._notes, *self._notes_on_tracing(records)),
+            notes=(*self._notes, *self._notes_on_tracing(records), *self._notes_on_doubts()),
             excerpts=excerpts_for(records),
         )
         return Report([model if gather is None else model.with_ranks(gather(model.counts_here))])
 
     def _take_flaws(self, flaws: Mapping[int, Flaw]) -> None:
-        self._flaws = flaws
+        self._all_flaws = flaws
+        self._flaws = flaws = {index: flaw for index, flaw in flaws.items() if flaw.is_certain}
         self._flawed[:] = False
         self._flawed[list(flaws)] = True
         if any(flaw.reason == ZERO_GRADIENT for flaw in flaws.values()):
@@ -137,6 +139,12 @@ class Monitor:
     def _finish_trace(self, wanted: np.ndarray) -> None:
         found = self._tracer.finish(np.flatnonzero(wanted).tolist())
         self._findings.update((index, (one, int(self._counts.last_gradient[index]))) for index, one in found.items())
+
+    def _notes_on_doubts(self) -> list[str]:
+        doubts = len(self._all_flaws) - len(self._flaws)
+        return [f"Too few optimizer steps to judge {counted(doubts, 'tensor')} with zeros in the gradient."] * (
+            doubts > 0
+        )
 
     def _notes_on_tracing(self, records: Sequence[ParameterRecord]) -> list[str]:
         if not self._counts.syncs or not (untraced := sum(record.reason == MISSING for record in records)):

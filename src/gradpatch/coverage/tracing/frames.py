@@ -160,13 +160,22 @@ def called_by_grad_scaler() -> bool:
     return (caller := _caller()) is not None and _module_name(caller) == torch.amp.GradScaler.__module__
 
 
-def site_of_forward(module: object) -> Site | None:
-    """The line at which the running module's `forward` is defined."""
-    if (code := getattr(inspect.unwrap(getattr(type(module), "forward", len)), "__code__", None)) is None:
-        return None
+def class_name(module: object) -> str:
+    """The name of the user's class, which `fully_shard` replaces with a subclass."""
+    return type(module).__name__.removeprefix("FSDP")
+
+
+def method_of(module: object, code: CodeType) -> tuple[str, Site]:
+    """The name of one of a running module's methods, and the line at which it is defined."""
     below = enumerate(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :][:20], code.co_firstlineno)
     line = next((number for number, text in below if text.lstrip().startswith("def ")), code.co_firstlineno)
-    return _with_caller(code.co_filename, line, _caller())
+    return f"{class_name(module)}.{code.co_name}", _with_caller(code.co_filename, line, _caller())
+
+
+def running_methods() -> Iterator[tuple[object, CodeType]]:
+    """The methods on the stack that are not torch's, each with its object, innermost first."""
+    frames = (frame for frame in _outside_libraries(_caller()) if frame.f_code.co_varnames[:1] == ("self",))
+    return ((frame.f_locals.get("self"), frame.f_code) for frame in frames)
 
 
 def _functions_by_forward(base: type) -> dict[CodeType, type]:

@@ -1,5 +1,6 @@
 """Which of a model's modules ran in one step, and so whose `forward` passed a parameter over."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from gradpatch.coverage import causes
 from gradpatch.coverage.causes import Finding, Site
-from gradpatch.coverage.tracing.frames import site_of_forward
+from gradpatch.coverage.tracing.frames import method_of, running_methods
 
 SCRIPTED = getattr(torch.jit, "ScriptModule", ())
 _CONTAINERS = (nn.ParameterList, nn.ParameterDict, nn.ModuleList, nn.ModuleDict)
@@ -20,8 +21,8 @@ class _Run(NamedTuple):
     """A module's first call."""
 
     values_before: int  # The length of the flow by then.
-    forward: str
-    site: Site | None
+    method: str = ""
+    site: Site | None = None
 
 
 class ModuleCalls:
@@ -43,7 +44,17 @@ class ModuleCalls:
 
     def ran(self, module: object, values_before: int) -> None:
         if module in self and id(module) not in self._runs:
-            self._runs[id(module)] = _Run(values_before, f"{class_name(module)}.forward", site_of_forward(module))
+            code = getattr(inspect.unwrap(getattr(module, "forward", len)), "__code__", None)
+            self._runs[id(module)] = (
+                _Run(values_before, *method_of(module, code))
+                if code and code.co_name == "forward"
+                else _Run(values_before)
+            )
+            # A framework may enter a module elsewhere, as Lightning does at training_step.
+            if nameless := {above for above in self._above(id(module)) if not self._runs.get(above, _Run(0)).method}:
+                for owner, code in running_methods():
+                    if id(owner) in nameless:
+                        self._runs[id(owner)] = _Run(values_before, *method_of(owner, code))
 
     def hide(self, module: nn.Module, reason: str) -> None:
         self._hidden[id(module)] = reason
@@ -56,9 +67,9 @@ class ModuleCalls:
         if of_read is not None:
             return of_read
         if run := next(self._runs_of(owners, horizon), None):
-            return Finding(causes.NOT_READ, f"unused in {run.forward}", run.site)
+            return Finding(causes.NOT_READ, run.method and f"unused in {run.method}", run.site)
         if run := next(self._runs_of([above for owner in owners for above in self._above(owner)], horizon), None):
-            return Finding(causes.NOT_CALLED, f"skipped by {run.forward}", run.site)
+            return Finding(causes.NOT_CALLED, run.method and f"skipped by {run.method}", run.site)
         return Finding(causes.NOT_CALLED)
 
     def _runs_of(self, modules: Sequence[int], horizon: int) -> Iterator[_Run]:
@@ -69,11 +80,6 @@ class ModuleCalls:
         while (parent := self._parents.get(chain[-1])) is not None and parent not in chain:
             chain.append(parent)
         return chain[1:]
-
-
-def class_name(module: object) -> str:
-    """The name of the user's class, which `fully_shard` replaces with a subclass."""
-    return type(module).__name__.removeprefix("FSDP")
 
 
 def named_outputs(output: Any, path: str = "", depth: int = _DEEPEST_OUTPUT) -> Iterator[tuple[str, Tensor]]:

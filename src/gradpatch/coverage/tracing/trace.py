@@ -17,9 +17,15 @@ from gradpatch.coverage import causes
 from gradpatch.coverage.causes import Finding, Site
 from gradpatch.coverage.tracing import operations
 from gradpatch.coverage.tracing.flow import Fate, Flow
-from gradpatch.coverage.tracing.frames import COLLECTIVES, StackReader, called_by_backward, called_by_grad_scaler
+from gradpatch.coverage.tracing.frames import (
+    COLLECTIVES,
+    StackReader,
+    called_by_backward,
+    called_by_grad_scaler,
+    class_name,
+)
 from gradpatch.coverage.tracing.lineage import Lineage
-from gradpatch.coverage.tracing.module_calls import SCRIPTED, ModuleCalls, class_name, named_outputs
+from gradpatch.coverage.tracing.module_calls import SCRIPTED, ModuleCalls, named_outputs
 from gradpatch.coverage.tracing.numbers import Numbers
 from gradpatch.coverage.tracing.recorder import WHOLE_MODULE, Call, Recorder, unseen_fate
 from gradpatch.nesting import leaves_in
