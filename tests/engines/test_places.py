@@ -88,6 +88,13 @@ def beside_checkpoints(turn, m, x):
     return m.c(Reduce.apply(reentrant(m.a, Reduce.apply(m.t(x), turn.distributed)), turn.distributed))
 
 
+def waking_in_a_checkpoint(turn, m, x):
+    first, second = "ab" if turn.rank else "ba"
+    x = getattr(m, first)(Reduce.apply(m.t(x), turn.distributed))
+    x = reentrant(Reduce.apply, x, turn.distributed and turn.step > 4)
+    return Reduce.apply(m.through(second + "c", x), turn.distributed)
+
+
 def in_hooks(turn, m, x):
     return straight(turn, m, x, by_hook)
 
@@ -98,10 +105,11 @@ OVERLAPS = {
     varying_count: True,
     new_kind_later: True,
     silent_on_one_branch: None,
-    beside_checkpoints: True,
+    beside_checkpoints: False,
     other_means_on_one_rank_later: False,
     in_checkpoints: False,
     in_hooks: False,
+    waking_in_a_checkpoint: False,
 }
 
 
@@ -136,6 +144,7 @@ def training_of(route, **settings):
 @pytest.mark.parametrize("control", ["gloo", "group"])
 @pytest.mark.parametrize("route", OVERLAPS)
 def test_all_ranks_keep_one_order_and_overlap_where_they_can(route, control):
+    control = "gloo" if route is other_means_on_one_rank_later else control  # A documented limit of DDP's group.
     log = record_of(training_of(route), control)
     assert OVERLAPS[route] in (None, bucket_leaves_before_a_token(log))
 
@@ -165,6 +174,17 @@ def test_a_rank_whose_loss_starts_below_the_outputs():
         turn.backward(size_of(turn.inner if turn.rank and turn.step % 3 == 2 else output))
 
     assert record_of(Training(Layers("t a"), step, ddp=SMALL_BUCKETS), "gloo")
+
+
+@pytest.mark.parametrize("control", ["gloo", "group"])
+def test_a_collective_of_the_loss_that_comes_after_a_parameter_on_one_rank(control):
+    def step(turn):
+        output = turn.model(lambda m, x: straight(turn, m, x), turn.batch())
+        loss = size_of(Reduce.apply(output, turn.distributed))
+        turn.backward(loss + turn.module.scale * 2 if (turn.step, turn.rank) == (5, 0) else loss)
+
+    module = Layers("t a b c", scale=nn.Parameter(torch.ones(())))
+    assert bucket_leaves_before_a_token(record_of(Training(module, step, ddp=SMALL_BUCKETS), control))
 
 
 def test_a_comm_hook_that_starts_collectives_from_a_thread_gets_no_places():

@@ -1,5 +1,6 @@
 """Under `gradient_as_bucket_view=True`, local gradients are released as they are packed, and all stays exact."""
 
+import copy
 import weakref
 from unittest import mock
 
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 import gradpatch
 from gradpatch import GradPatchWarning
 from gradpatch.engines.ddp import bucket
+from gradpatch.engines.ddp.engine import engine_of
 from support.loops import CATALOGUE, reentrant
 from support.pool import on_reused_ranks
 from support.reference import (
@@ -144,5 +146,58 @@ def test_a_failed_backward_drops_the_step_and_training_goes_on():
         handle.remove()
         assert gradients_of(model.module) == {}
         train(model, optimizer, rank)
+
+    with_all_large(work)
+
+
+def test_a_hook_that_gives_no_mean_is_not_applied_twice_to_a_late_gradient():
+    def summing_hook(state, bucket):
+        work = torch.distributed.all_reduce(bucket.buffer(), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    def late(m, x):
+        return m.through("abc", reentrant(m.c, m.t(x)))
+
+    def work(rank):
+        model, _ = patched_layers(ddp=VIEWS)
+        model.register_comm_hook(None, summing_hook)
+        for _ in range(3):
+            loss_of(model, "tabc", rank).backward()
+        model.zero_grad()
+        plain = copy.deepcopy(model.module)
+        for module, times in [(model, 1), (plain, 2)]:
+            (times * size_of(module(late, torch.ones(WIDTH)))).backward()
+        assert_close(gradients_of(model.module), gradients_of(plain))
+
+    with_all_large(work)
+
+
+@pytest.mark.parametrize("views", [True, False])
+def test_a_hook_on_the_node_from_before_wrapping_changes_the_gradient_before_it_leaves(views):
+    def work(rank):
+        module = Layers("t a")
+        nodes = {p: torch.autograd.graph.get_gradient_edge(p).node for p in module.parameters()}
+        for parameter, node in nodes.items():
+            node.register_hook(lambda *_, p=parameter: p.grad.data.mul_(0.5) is None or None)
+        model = gradpatch.patch(DistributedDataParallel(module, **(VIEWS if views else SMALL_BUCKETS)))
+        for _ in range(6):
+            model.zero_grad()
+            want = mean_gradients(module, [("ta", 0), ("ta", 1)], divisor=4)
+            loss_of(model, "ta", rank).backward()
+            assert_close(gradients_of(module), want)
+
+    with_all_large(work)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_go_on_lying_in_their_buckets_while_the_loop_holds_a_list_of_them(set_to_none):
+    def work(rank):
+        model, optimizer = patched_layers("t a", ddp=VIEWS)
+        for _ in range(6):
+            optimizer.zero_grad(set_to_none)
+            loss_of(model, "ta", rank).backward()
+            held = [parameter.grad for parameter in model.parameters()]
+        slots = {slot.data_ptr() for one in engine_of(model).reducer.buckets for slot in one.slots}
+        assert {gradient.data_ptr() for gradient in held} == slots
 
     with_all_large(work)

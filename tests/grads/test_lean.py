@@ -25,9 +25,7 @@ from support.reference import (
     train,
 )
 
-can_sleep = pytest.mark.skipif(
-    not lean._tensor_hooks_hear_of_undefined_gradients(), reason="this torch needs a hook on each node"
-)
+can_sleep = pytest.mark.skipif(not lean.tensor_hooks_suffice(), reason="this torch needs a hook on each node")
 
 
 def python_calls_in_backward(depth, local):

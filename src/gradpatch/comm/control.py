@@ -17,7 +17,7 @@ import torch.distributed as dist
 from gradpatch._torch.c10d import connect_gloo, group_timeout, live_groups, own_store
 from gradpatch.comm import sockets
 from gradpatch.comm.doubling import Links, reduce_by_doubling
-from gradpatch.comm.gloo import GlooLinks, recent_work, start_sum
+from gradpatch.comm.gloo import GlooLinks, recent_work, start_all_reduce
 from gradpatch.comm.messages import HEADER_WORDS, Message, Words, frame, mismatch
 from gradpatch.comm.stalls.position import Progress, Wait
 from gradpatch.comm.stalls.watch import StallWatch
@@ -108,7 +108,7 @@ class ControlGroup:
         """Start a sum in the background, on a separate group. The result, `done(block)`, says whether it has ended."""
         framed = self._frame(message, payload)
         with self._exchanging(message):
-            work = start_sum(self._gloo, framed)
+            work = start_all_reduce(self._gloo, framed)
 
         def done(block: bool) -> bool:
             if not (block or work.is_completed()):
@@ -124,6 +124,19 @@ class ControlGroup:
         """Take each word's maximum over the ranks, in place."""
         self.sum(message, payload[:0])
         self._reduce(message, payload, np.maximum)
+
+    def start_max(self, message: Message, payload: Words) -> Callable[[], None]:
+        """Like `max`, but it blocks only in the function that it returns. Without a separate group, it begins there."""
+        if not self.is_separate:
+            return functools.partial(self.max, message, payload)
+        with self._exchanging(message):
+            work = start_all_reduce(self._gloo, payload, dist.ReduceOp.MAX)
+
+        def wait() -> None:
+            with self._exchanging(message):
+                work.wait()
+
+        return wait
 
     def gather(self, message: Message, value: Any) -> list[Any]:
         """Every rank's `value`, sent as JSON."""
@@ -216,7 +229,7 @@ class ControlGroup:
             return None
         try:
             trial = connect_gloo(group, f"gradpatch-trial/{self._name}", min(_CONNECT_TIMEOUT, self._timeout / 2))
-            start_sum(trial, np.zeros(1, np.int64)).wait()
+            start_all_reduce(trial, np.zeros(1, np.int64)).wait()
         except RuntimeError:
             trial = None
         if not self._on_all_ranks(trial is not None):

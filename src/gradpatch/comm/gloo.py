@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from gradpatch.comm.messages import Words
 
@@ -12,9 +13,13 @@ from gradpatch.comm.messages import Words
 recent_work: "deque[Any]" = deque(maxlen=6)
 
 
-def start_sum(gloo: Any, words: Words) -> Any:
-    """Start a sum in place, on gloo's worker thread, and return its `Work`."""
-    recent_work.append(work := gloo.allreduce([torch.frombuffer(words, dtype=torch.int64)]))
+def start_all_reduce(gloo: Any, words: Words, operation: Any = None) -> Any:
+    """Start it in place, on gloo's worker thread, and return its `Work`. By default it is a sum."""
+    recent_work.append(
+        work := gloo.allreduce(
+            torch.frombuffer(words, dtype=torch.int64), dist.ReduceOp.SUM if operation is None else operation
+        )
+    )
     return work
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from gradpatch._torch.autograd import after_current_task, use_quick_hook_table, will_execute
+from gradpatch._torch.autograd import after_current_task, current_node, use_quick_hook_table, will_execute
 from gradpatch._torch.dynamo import skip_when_compiling
 from gradpatch.grads.arrivals import UNUSED, USED, Arrivals
 from gradpatch.grads.weak import weakly
@@ -35,9 +35,11 @@ class LeanArrivals(Arrivals):
     """Like `Arrivals` with `hold_nodes`. While it `is_lean`, a `.grad` that backward reaches counts as given."""
 
     def __init__(self, parameters: Sequence[Tensor], *, hold_nodes: bool, on_task: Callable[[], None]) -> None:
-        self.is_lean = _tensor_hooks_hear_of_undefined_gradients()
+        self.is_lean = tensor_hooks_suffice()
         self._on_task, self._wake_weakly = on_task, weakly(self._wake_all)
         self._hooks: dict[int, tuple[Any, int, Callable[..., None]]] = {}
+        self._deferred: tuple[Callable[[], None], Any] | None = None
+        self._run_deferred_weakly = weakly(self._run_deferred)
         self._tables: list[Any] = []
         self._asleep: dict[Hashable, Sleepers] = {}
         self._local: tuple[list[bool] | None, Sleepers] | None = None  # For the parameters that the last one reached.
@@ -49,6 +51,13 @@ class LeanArrivals(Arrivals):
             self.nodes[:] = [None] * len(held := list(self.nodes))
             self.attach()
             del held  # They had to stay alive until they were hooked.
+
+    def after_running_node(self, callback: Callable[[], None]) -> None:
+        """In a parameter's hook: call back once the user's hooks on its node have run too."""
+        if not self.is_lean:
+            return callback()
+        self._remove_deferred()  # An exception may have kept it from running.
+        self._deferred = callback, current_node().register_hook(self._run_deferred_weakly)
 
     def sleepers(self, indices: Sequence[int]) -> Sleepers:
         return Sleepers(indices, self._hooks)
@@ -73,6 +82,16 @@ class LeanArrivals(Arrivals):
     def wake(self, key: Hashable) -> None:
         if (group := self._asleep.pop(key, None)) is not None and self.close.alive:
             deque(map(operator.setitem, group.tables, group.keys, group.hooks), 0)
+
+    def _run_deferred(self) -> None:
+        if (deferred := self._deferred) is not None:
+            self._remove_deferred()
+            deferred[0]()
+
+    def _remove_deferred(self) -> None:
+        if self._deferred is not None:
+            self._deferred[1].remove()
+            self._deferred = None
 
     def _wake_all(self) -> None:
         for key in list(self._asleep):
@@ -122,11 +141,15 @@ class _NoGradient(torch.autograd.Function):
 
 
 @functools.cache
-def _tensor_hooks_hear_of_undefined_gradients() -> bool:
-    """Older torches skip them, and would hide a kernel that adds into `.grad` itself."""
-    heard: list[Tensor] = []
+def tensor_hooks_suffice() -> bool:
+    """Whether they run for an undefined gradient, as after a fused kernel, and can add a hook to the running node."""
+    heard: list[object] = []
+
+    def hook_node(_: Tensor) -> None:
+        current_node().register_hook(lambda *called: heard.append(called))
+
     with torch.inference_mode(False), torch.enable_grad():
         leaf = torch.zeros((), device="cpu", requires_grad=True)
-        leaf.register_post_accumulate_grad_hook(heard.append)
+        leaf.register_post_accumulate_grad_hook(hook_node)
         _NoGradient.apply(leaf).backward()
     return bool(heard)

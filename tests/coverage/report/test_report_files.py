@@ -45,7 +45,10 @@ def test_the_second_format_still_opens():
     }
     assert "experts[1,3]" in str(report) and "no gradient since synchronisation 2" in str(report)
     assert "def forward(self, x, step):" in report.to_html()
-    assert report.to_dict() == json.loads(SECOND_SAMPLE.read_text())
+    stored, saved = json.loads(SECOND_SAMPLE.read_text()), report.to_dict()
+    for entry in [*stored["parameters"].values(), *saved["parameters"].values()]:
+        del entry["cure"]  # Advice may be reworded.
+    assert saved == stored
 
 
 def test_strict_fails_on_what_coverage_lets_pass(capsys, tmp_path):

@@ -35,6 +35,7 @@ class Anchors:
         self._on_unannounced = on_unannounced
         self._communicates: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
         self._nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._signatures: set[int] = set()
         self._searched = False
 
     def find(self, roots: Iterable[Any]) -> None:
@@ -50,15 +51,19 @@ class Anchors:
                     waiting.append(following)
 
     def signature(self) -> int | None:
-        """A number for the anchors that the running backward will pass, or None if they are not all known."""
+        """A number for the anchors that the running backward will pass, or None if it may hold a surprise."""
         nodes, searched, self._searched = list(self._nodes), self._searched, False
         kinds = [type(node) for node, is_ahead in zip(nodes, will_execute(nodes)) if is_ahead]
-        if not (searched and all(kind in self._communicates for kind in kinds)):
+        if not (searched and all(kind in self._communicates and not is_checkpoint(kind) for kind in kinds)):
             return None
-        return zlib.crc32(" ".join(sorted(kind.__name__ for kind in kinds if self._communicates[kind])).encode())
+        signature = zlib.crc32(" ".join(sorted(kind.__name__ for kind in kinds if self._communicates[kind])).encode())
+        # A layer that has begun to communicate may do so elsewhere too, as in a checkpoint's second forward.
+        is_new = signature not in self._signatures
+        self._signatures.add(signature)
+        return None if is_new else signature
 
     def _hook(self, node: Any) -> None:
-        if self._communicates.get(kind := type(node), True) and node not in self._nodes:
+        if (self._communicates.get(kind := type(node), True) or is_checkpoint(kind)) and node not in self._nodes:
             self._nodes.add(node)
             node.register_prehook(weakly(self._before))
             node.register_hook(partial(weakly(self._after, arguments=1), kind))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradpatch._torch.tensors import CAN_ALIAS, copy_all, scale_all, zero_all
 from gradpatch.engines.ddp.layouts import Layout
@@ -64,7 +65,8 @@ class Bucket:
         self._layouts = [layouts[index] for index in self.members]
         self.large_slots, self._large_elements = len(large), sum(layouts[index].numel for index in large)
         self.size = self._large_elements + sum(layouts[index].numel for index in small)
-        self._buffers_lost = 0
+        self._lost: list[StorageWeakRef] = []  # The buffers that it has left to gradients that were kept.
+        self._as_views = as_views
         self._runs: list[tuple[slice, Tensor]] = []  # Small slots that one `cat` fills, with their memory.
         self._loose: list[int] = []  # The other small slots.
         self.slots: list[Tensor] = []
@@ -74,7 +76,7 @@ class Bucket:
     @property
     def lendable_slots(self) -> int:
         """How many of the first slots may serve as `.grad`."""
-        return self.large_slots if self._may_lend and self._buffers_lost < _MOST_BUFFERS_LOST else 0
+        return self.large_slots if self._may_lend and len(self._lost) < _MOST_BUFFERS_LOST else 0
 
     def pack(self, gradients: Sequence[Tensor | None], scale: float) -> None:
         """Fill the claimed slots with the scaled gradients, and with zeros where there is none."""
@@ -116,9 +118,12 @@ class Bucket:
         `residents` are the slots in which the present gradients lie, and `overwrite` says that those may be lost.
         """
         is_lost = bool(self.slots) and self.memory.is_lent(apart_from=residents)
-        self._buffers_lost += is_lost
+        if self._as_views:  # Copies would cost memory, so only buffers that pile up end the lending.
+            self._lost = [lost for lost in self._lost if not lost.expired()]
+        if is_lost:
+            self._lost.append(StorageWeakRef(self.memory.flat.untyped_storage()))
         if is_lost or not self.slots or (residents and not overwrite):
-            self._use(BucketMemory(self.size, self._layouts[0]))
+            self._use(BucketMemory(self.size, self._layouts[0], self._as_views))
 
     def _use(self, memory: BucketMemory) -> None:
         self.memory, self.buffer = memory, memory.flat[: self.size]

@@ -67,6 +67,7 @@ class CommHook:
         self.starts_collectives_at_once = (module := str(getattr(function, "__module__", ""))).startswith("torch.")
         self.starts_collectives_late = False  # It has been seen to.
         self.may_keep_state = function not in _STATELESS
+        self.gives_mean = function in (*_STATELESS, powerSGD_hook, batched_powerSGD_hook)
         self.keeps_range = function in _HOOKS_WITHOUT_FP16
         self.keeps_gradients_local = module.endswith(_LOCAL_HOOKS)
 

@@ -17,7 +17,8 @@ _LOAN = "_gradpatch_loan"  # On the storage of a loan, which may outlive its buc
 class BucketMemory:
     """A flat tensor that keeps its large slots and their loans, since making them costs more than using them."""
 
-    def __init__(self, size: int, like: Layout) -> None:
+    def __init__(self, size: int, like: Layout, moves_held_tensors: bool) -> None:
+        self._moves_held_tensors = moves_held_tensors
         self.flat = torch.empty(size, dtype=like.dtype, device=like.device)
         self._slots: dict[Any, Tensor] = {}
         self._loans: dict[int, Tensor] = {}  # By the id of their slot.
@@ -68,10 +69,12 @@ class BucketMemory:
             vars(loan.untyped_storage())[_LOAN] = weakref.ref(loan)
         former = None if gradient is None else weakref.ref(gradient)
         parameter.grad = gradient = loan.data
-        if former is None or former() is None:
+        if former is None or (held := former()) is None:
             return True
-        parameter.grad = former()  # Somebody holds that tensor, and may rely on its address.
-        return False
+        parameter.grad = held  # Somebody holds that tensor, and may rely on its address.
+        if self._moves_held_tensors:
+            held.data = gradient
+        return self._moves_held_tensors
 
 
 def owns_its_memory(gradient: Tensor) -> bool:

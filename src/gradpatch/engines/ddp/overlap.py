@@ -72,6 +72,7 @@ class EarlyBuckets:
         if self._sent_all:  # The used map is being exchanged again.
             return
         self._sent_all = True
+        self._settle_places()
         self._look_for_collectives()
         for readiness in self._readiness.values():
             readiness.update_ready_order()
@@ -79,7 +80,8 @@ class EarlyBuckets:
                 self._places.learn(readiness.arrivals)
         if not self.started:
             for reducer in (reducer_pass.reducer for reducer_pass in self._passes.values() if self._is_placed):
-                Places(reducer.earliest_places).agree(self._group.control, None, reducer.buckets)
+                (places := Places(reducer.earliest_places)).propose(self._group.control, None, reducer.buckets)
+                places.settle()
             self._choose_models(wanted)
         for engine in self._agreed_queue(block=True) or ():
             while self._passes[engine].has_unsent_buckets:
@@ -87,13 +89,14 @@ class EarlyBuckets:
                 self.sent += 1
 
     def before_anchor(self) -> None:
+        self._settle_places()
         self._look_for_collectives()
-        if self._hold or not self._is_placed or self.saw_collective:
+        if self.saw_collective:
             return
         ((engine, reducer_pass),) = self._passes.items()
         while reducer_pass.has_unsent_buckets and self._is_in_place(reducer_pass):
-            self._readiness[engine].order_this_stream()
-            self._send_next(reducer_pass)
+            with self._readiness[engine].on_any_stream():
+                self._send_next(reducer_pass)
 
     def after_anchor(self, may_anchor: bool) -> bool:
         communicated = self._ours.saw_one() or self._others.saw_one()
@@ -108,8 +111,12 @@ class EarlyBuckets:
         if self._is_placed:
             is_sure = not self._hold and not (reducer.hook is not None and reducer.hook.starts_collectives_late)
             signature = reducer.anchors.signature() if is_sure else None
-            self._hold = not self._places.agree(self._group.control, signature, reducer.buckets)
-            self._forget_collectives()
+            self._places.propose(self._group.control, signature, reducer.buckets)
+
+    def _settle_places(self) -> None:
+        if self._places is not None and self._places.is_open:
+            self._places.settle()
+            self._forget_collectives()  # No bucket has left yet, so those before the first anchor did no harm.
 
     def _is_in_place(self, reducer_pass: ReducerPass) -> bool:
         return self._places is None or self._places.has_come(reducer_pass.sent_early)
@@ -171,6 +178,8 @@ class EarlyBuckets:
 
     def _look_for_collectives(self) -> None:
         """Note a collective that we did not start. It is the model's own, and no further bucket may leave early."""
+        if self._places is not None and self._places.is_open:
+            return
         if self.sent_before_collective is None and self._ours.saw_one():
             self.sent_before_collective = self.sent
         self.saw_collective = self.sent_before_collective is not None or self._others.saw_one() or self.saw_collective

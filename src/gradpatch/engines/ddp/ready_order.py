@@ -1,6 +1,7 @@
 """When each bucket is ready to leave. This is timing alone: a wrong guess costs traffic, never a gradient."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,12 +117,16 @@ class Readiness:
         """How many gradients have arrived."""
         return len(self.arrivals) + len(self._hooks.log.order)
 
-    def order_this_stream(self) -> None:
+    @contextlib.contextmanager
+    def on_any_stream(self) -> Iterator[None]:
         """Let a bucket be packed in another node's hook. Only gradients from another stream make the host wait."""
         self._hooks.log.flush()
-        learned, device = self._learned, self._learned.devices[0]
-        if device.type != "cpu" and (self._stream_missed or learned.streams - {stream_on(device)}):
-            torch.get_device_module(device.type).synchronize(device)
+        device = self._learned.devices[0]
+        is_foreign = device.type != "cpu" and (self._stream_missed or self._learned.streams - {stream_on(device)})
+        synchronize = torch.get_device_module(device.type).synchronize if is_foreign else lambda device: None
+        synchronize(device)
+        yield
+        synchronize(device)  # Before their own stream can reuse the memory of those that were released.
 
     def stop(self) -> None:
         self.on_ready = None
@@ -155,12 +160,17 @@ class Readiness:
         if self._on_arrivals is not None and in_hook and len(self.streams) <= 1 and not self._stream_missed:
             self._on_arrivals(log.order)
         if self.on_ready is not None and in_hook:
-            self.on_ready()
+            completes = not waiting[number := bucket_of[log.order[-1]]] and number < len(self._buckets)
+            self._hooks.after_running_node(self._announce_ready) if completes else self.on_ready()
         log.read_at = (
             1
             if self._watchful or self._on_arrivals or not self.stream_is_ordered
             else next(filter(None, waiting[:-1]), NEVER)
         )
+
+    def _announce_ready(self) -> None:
+        if self.on_ready is not None:
+            self.on_ready()
 
     def is_ready(self, number: int, may_guess: bool) -> bool:
         if self._stream_missed or not self._waiting[number]:

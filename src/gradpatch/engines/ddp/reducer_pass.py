@@ -48,7 +48,8 @@ class ReducerPass:
         self._inherited = {i for i in reducer.lendable if self._parameters[i].grad is not None}
         self._in_flight: deque[tuple[Bucket, Callable[[], Any]]] = deque()
         self._hook_has_idle_slots = True
-        self._views = BucketViews(reducer) if reducer.as_views else None
+        has_sum = reducer.hook is None or reducer.hook.gives_mean  # Only then can local gradients be made again.
+        self._views = BucketViews(reducer) if reducer.as_views and has_sum else None
         self._has_backward = False
         self._part: ModelMap | None = None
 
