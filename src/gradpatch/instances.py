@@ -6,12 +6,14 @@ import traceback
 from typing import Any
 
 
-def instances_of(base: type) -> list[Any]:
-    """It looks at every object of the process, so ask once, and only when something is suspect."""
+def instances_of(base: type, older: object) -> list[Any]:
+    """Those that were made after `older`, at least. It looks at the whole process, so ask seldom."""
     kinds = [base]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
-    candidates = reachable_objects() if gc.get_freeze_count() else gc.get_referrers(*set(kinds))
+    candidates = gc.get_referrers(type(older), *set(kinds))
+    if gc.get_freeze_count() and not any(thing is older for thing in candidates):
+        candidates = reachable_objects()
     return [thing for thing in candidates if issubclass(type(thing), base)]
 
 

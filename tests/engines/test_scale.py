@@ -3,6 +3,7 @@
 import gc
 
 import psutil
+import pytest
 import torch
 from torch import nn
 
@@ -15,6 +16,7 @@ def test_eight_ranks():
     Training(Layers("t a b c"), one_head_each, ranks=8).check("contributors")
 
 
+@pytest.mark.slow
 def test_ten_thousand_tensors():
     def step(turn):
         chosen = turn.random.sample(range(10_000), 300)

@@ -58,9 +58,9 @@ def is_compiled(module: nn.Module) -> bool:
     return COMPILED_ATTRIBUTE in module._modules or module.__dict__.get("_compiled_call_impl") is not None
 
 
-def compiled_wrappers() -> list[nn.Module]:
-    """Every live module that `torch.compile` has returned. The search is slow."""
-    return instances_of(torch._dynamo.OptimizedModule) if compiler_is_loaded() else []
+def compiled_wrappers(module: nn.Module) -> list[nn.Module]:
+    """The live modules that `torch.compile` has returned, since this one was made. The search is slow."""
+    return instances_of(torch._dynamo.OptimizedModule, older=module) if compiler_is_loaded() else []
 
 
 def compilations() -> int:

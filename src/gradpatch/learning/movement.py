@@ -104,7 +104,7 @@ class Movement:
 
     def _yet_to_step(self) -> "weakref.WeakSet[Optimizer]":
         if self._waiting is None:
-            self._waiting = weakref.WeakSet(instances_of(Optimizer))
+            self._waiting = weakref.WeakSet(instances_of(Optimizer, older=self._parameters[0]))
         return self._waiting
 
 

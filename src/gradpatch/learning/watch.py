@@ -56,7 +56,7 @@ class LearningWatch:
         self._any_in_doubt = self._any_untrained = True
         self._syncs = self._steps_seen = self._steps_taken = 0
         self._on_host = all(parameter.is_cpu for parameter in table.parameters)
-        self._scales = LossScales()
+        self._scales = LossScales(table.parameters)
         self._running: deque[_Look] = deque()
 
     @property
@@ -123,7 +123,8 @@ class LearningWatch:
     def _new_steps(self, steps: int, saw_zeros: bool) -> int:
         """How many chances to move the weights have had since the last look. With no optimizer, any pass is one."""
         earlier, self._steps_seen = self._steps_seen, steps
-        return steps - earlier or int(saw_zeros and not self.movement.expects_steps())
+        # The search for an optimizer is slow, and most have stepped by the second look.
+        return steps - earlier or int(saw_zeros and self._tally.any() and not self.movement.expects_steps())
 
     def _parts_of(self, indices: list[int]) -> list[int]:
         return [part for index in indices for part in range(self._starts[index], self._starts[index + 1])]

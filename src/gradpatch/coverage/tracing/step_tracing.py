@@ -59,7 +59,9 @@ class StepTracer:
     def look_for_compiled_code(self) -> None:
         """Bring `saw_compiled_code` up to date. A wrapper may run code that was compiled before the patch."""
         if not self.saw_compiled_code and (module := self._module()) is not None:
-            wrapped = () if self._searched else (part for wrapper in compiled_wrappers() for part in wrapper.modules())
+            wrapped = (
+                () if self._searched else (part for wrapper in compiled_wrappers(module) for part in wrapper.modules())
+            )
             is_inside = any(part is module for part in wrapped) or any(map(is_compiled, module.modules()))
             self.saw_compiled_code, self._searched = is_inside or compilations() != self._compilations, True
 
