@@ -17,17 +17,20 @@ from gradpatch import GradPatchWarning
 from meters import Memory, Traffic, seconds_for
 from workloads import WORKLOADS
 
-WARM_UP, TRAFFIC_STEPS, MEMORY_STEPS = 12, 8, 6
+WARM_UP, TRAFFIC_STEPS, MEMORY_STEPS = 8, 3, 5
 
 
-def labels_of(workload):
-    return list(dict.fromkeys([*workload.peers, workload.leanest, "gradpatch+views", "gradpatch"]))
+def measure_all_steps(run, name, steps):
+    """Bucket views get a run of their own, since two patched models in one process would have to take turns."""
+    workload = WORKLOADS[name]
+    races = [(*workload.peers, "gradpatch"), (workload.leanest, "gradpatch+views")]
+    return [run(measure_steps, name, labels, steps) for labels in races]
 
 
-def measure_steps(rank, device, name, steps):
+def measure_steps(rank, device, name, labels, steps):
     workload = WORKLOADS[name]
     warnings.simplefilter("ignore", GradPatchWarning)
-    contenders = [Contender(label, workload, device) for label in labels_of(workload)]
+    contenders = [Contender(label, workload, device) for label in labels]
     results = {contender.name: defaultdict(list) for contender in contenders}
     order = random.Random(0)
     for step in range(WARM_UP + steps * workload.more_steps):
@@ -41,7 +44,7 @@ def measure_steps(rank, device, name, steps):
                 contender.step(-step)
             for figure in ("bytes", "operators", "reads"):
                 results[contender.name][figure].append(getattr(traffic, figure))
-        results["gradpatch"]["used"].append(sum(p.nbytes for p in ours.model.parameters() if p.grad is not None))
+        results[ours.name]["used"].append(sum(p.nbytes for p in ours.model.parameters() if p.grad is not None))
         for peer in contenders[:-1]:
             torch.testing.assert_close(ours.gradients(), peer.gradients(), rtol=1e-4, atol=1e-6)
     return results
@@ -51,7 +54,7 @@ def measure_memory(rank, device, name):
     """Each contender alone. The first round pays for the libraries' own first use, and is thrown away."""
     workload, memory, peaks = WORKLOADS[name], Memory(device), {}
     for steps in (2, MEMORY_STEPS):
-        for label in labels_of(workload):
+        for label in (workload.peers[0], "gradpatch", workload.leanest, "gradpatch+views"):
             gc.collect()
             before = memory.restart()
             contender, peaks[label] = Contender(label, workload, device), []
@@ -63,10 +66,10 @@ def measure_memory(rank, device, name):
     return peaks
 
 
-def ratios_to_fastest(results, label, peers):
+def ratios_to_fastest(results):
     """Step by step, so that a machine whose speed drifts moves both sides alike."""
-    ours = results[label]["seconds"]
-    return max(([a / b for a, b in zip(ours, results[peer]["seconds"])] for peer in peers), key=statistics.median)
+    *peers, ours = (result["seconds"] for result in results.values())
+    return max(([a / b for a, b in zip(ours, theirs)] for theirs in peers), key=statistics.median)
 
 
 def spread(values, unit, digits):
@@ -74,18 +77,19 @@ def spread(values, unit, digits):
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def show(name, results, peaks):
+def show(name, results, with_views, peaks):
     workload = WORKLOADS[name]
-    ratio = spread(ratios_to_fastest(results, "gradpatch", workload.peers), 1, 3)
-    with_views = spread(ratios_to_fastest(results, "gradpatch+views", [workload.leanest]), 1, 3)
+    ratio = spread(ratios_to_fastest(results), 1, 3)
+    lean_ratio = spread(ratios_to_fastest(with_views), 1, 3)
     traffic = sum(results["gradpatch"]["bytes"]) / sum(results["gradpatch"]["used"])
     print(f"\n{name}: {ratio} x the fastest peer's time{f', target {workload.target}' if workload.target else ''}")
-    print(f"  With bucket views on both sides, {with_views}. Sends {traffic:.2f} x the used bytes; gradients agree.")
+    print(f"  With bucket views on both sides, {lean_ratio}. Sends {traffic:.2f} x the used bytes; gradients agree.")
     print(f"  {'':19}{'step, ms':26}{'sent, MB':10}{'operators':11}{'host reads':12}peak memory, MB")
-    for label, result in results.items():
+    for label, result in (results | with_views).items():
         sent, operators, reads = (statistics.median(result[figure]) for figure in ("bytes", "operators", "reads"))
         counts = f"{sent / 1e6:<10.1f}{operators:<11.0f}{reads:<12.0f}"
-        memory = f"{statistics.median(peaks[label]) / 1e6:.0f}, at most {max(peaks[label]) / 1e6:.0f}"
+        peak = peaks.get(label)
+        memory = f"{statistics.median(peak) / 1e6:.0f}, at most {max(peak) / 1e6:.0f}" if peak else ""
         print(f"  {label:19}{spread(result['seconds'], 1e-3, 1):26}{counts}{memory}", flush=True)
 
 
@@ -120,9 +124,9 @@ def main():
     print(f"torch {torch.__version__}, {options.ranks} ranks on {options.device}. Medians, with quartiles in brackets.")
     run, ratios = partial(on_ranks, ranks=options.ranks, device=options.device), {}
     for name in options.workloads or WORKLOADS:
-        results = run(measure_steps, name, options.steps)
-        show(name, results, run(measure_memory, name))
-        ratios[name] = ratios_to_fastest(results, "gradpatch", WORKLOADS[name].peers)
+        results, with_views = measure_all_steps(run, name, options.steps)
+        show(name, results, with_views, run(measure_memory, name))
+        ratios[name] = ratios_to_fastest(results)
     if options.chart:
         draw(ratios, options.chart)
 

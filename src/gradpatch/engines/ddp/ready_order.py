@@ -1,6 +1,7 @@
 """When each bucket is ready to leave. This is timing alone: a wrong guess costs traffic, never a gradient."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,9 +37,9 @@ def stream_on(device: torch.device) -> Any:
 class ReadyOrder:
     """What this rank has learned about the order, number and streams of the arrivals in its backward passes."""
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    def __init__(self, devices: Sequence[torch.device], large: set[int]) -> None:
         count = len(devices)
-        self.devices = devices
+        self.devices, self.large = devices, large
         # The engine cannot foretell what a reentrant checkpoint will deliver, or how often.
         self.hidden_arrivals = np.zeros(count, np.int64)
         self.arrival: NDArray[np.int64] = np.full(count, -1, np.int64)
@@ -79,7 +80,7 @@ class Readiness:
         on_arrivals: Callable[[list[int]], None] | None,
         may_sleep: bool,
     ) -> None:
-        """`numbers` has each parameter's bucket. `on_arrivals`, if given, hears of each gradient in its own hook."""
+        """`numbers` has each parameter's bucket. `on_arrivals`, if given, hears of each large gradient soon after it."""
         self._on_arrivals, self._may_sleep = on_arrivals, may_sleep
         self.on_ready: Callable[[], None] | None = None
         self.streams: set[Any] = set()  # Those of this backward's arrivals.
@@ -162,11 +163,19 @@ class Readiness:
         if self.on_ready is not None and in_hook:
             completes = not waiting[number := bucket_of[log.order[-1]]] and number < len(self._buckets)
             self._hooks.after_running_node(self._announce_ready) if completes else self.on_ready()
-        log.read_at = (
-            1
-            if self._watchful or self._on_arrivals or not self.stream_is_ordered
-            else next(filter(None, waiting[:-1]), NEVER)
-        )
+        log.read_at = 1 if self._watchful or not self.stream_is_ordered else next(filter(None, waiting[:-1]), NEVER)
+        if self._on_arrivals is not None:
+            log.read_at = min(log.read_at, self._until_after_large())
+
+    def _until_after_large(self) -> int:
+        """How many arrivals it takes, by the last order, until the next large gradient is behind."""
+        learned, count = self._learned, len(self.arrivals)
+        if self.arrivals and self.arrivals[-1] in learned.large:
+            return 1
+        if learned.last_arrivals[count - 1 : count] != self.arrivals[-1:]:  # This backward goes another way.
+            return 1
+        ahead = itertools.islice(learned.last_arrivals, count, None)
+        return next((steps for steps, index in enumerate(ahead, 2) if index in learned.large), NEVER)
 
     def _announce_ready(self) -> None:
         if self.on_ready is not None:
