@@ -80,7 +80,7 @@ class Readiness:
         on_arrivals: Callable[[list[int]], None] | None,
         may_sleep: bool,
     ) -> None:
-        """`numbers` has each parameter's bucket. `on_arrivals`, if given, hears of each large gradient soon after it."""
+        """`numbers` has each parameter's bucket. `on_arrivals`, if given, is called soon after each large gradient."""
         self._on_arrivals, self._may_sleep = on_arrivals, may_sleep
         self.on_ready: Callable[[], None] | None = None
         self.streams: set[Any] = set()  # Those of this backward's arrivals.
