@@ -19,10 +19,15 @@ def instances_of(base: type, older: object) -> list[Any]:
 
 def reachable_objects() -> list[object]:
     """The collector's objects and all that the program can reach, since `gc.freeze()` hides objects from its list."""
-    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
     found: dict[int, object] = {}
-    # From Python 3.13, f_locals is a proxy that does not show its values to the collector. A copy does.
-    frontier = [*gc.get_objects(), sys.modules, *(scope for f in frames for scope in ({**f.f_locals}, f.f_globals))]
+    frontier = [*gc.get_objects(), sys.modules, *_scopes_of_callers()]
     while frontier := [found.setdefault(id(o), o) for o in filter(gc.is_tracked, frontier) if id(o) not in found]:
         frontier = gc.get_referents(*frontier)
     return list(found.values())
+
+
+def _scopes_of_callers() -> list[dict[str, Any]]:
+    """The variables on all stacks. This file's are left out, since they would tie every object into a cycle."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    # From Python 3.13, f_locals is a proxy that does not show its values to the collector. A copy does.
+    return [scope for f in frames if f.f_globals is not globals() for scope in ({**f.f_locals}, f.f_globals)]

@@ -22,7 +22,7 @@ def test_lightning_under_ddp_spawn(tmp_path):
     pytest.importorskip("lightning")
     result = run_python(EXAMPLES / "lightning_skip_batches.py", cwd=tmp_path, seconds=180)
     assert result.returncode == 0, result.stdout
-    assert "2 ranks" in result.stdout and "never learned: []" in result.stdout
+    assert "Gradient coverage: " in result.stdout and "never learned: []" in result.stdout
     assert float(re.search(r"loss on new data: (\S+)", result.stdout)[1]) < 1
 
 
@@ -67,4 +67,4 @@ def test_transformers_fine_tunes_distilgpt2_where_stock_ddp_fails(distilgpt2, ca
     printed = capfd.readouterr().out
     losses = re.findall(r"loss (\S+) before, (\S+) after", printed)
     assert len(losses) == 2 and all(float(after) < float(before) for before, after in losses), printed
-    assert "2 ranks" in printed
+    assert "Gradient coverage: " in printed

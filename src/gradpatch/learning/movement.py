@@ -1,7 +1,7 @@
 """Whether something trains each parameter: an optimizer that holds it, or anything else that changes its values."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -44,12 +44,12 @@ def note_step(optimizer: Optimizer) -> None:
 
 
 class Movement:
-    """Follows one model's parameters."""
+    """Follows one model's parameters. `module` is a weak reference to it."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, module: Callable[[], object], parameters: Sequence[Tensor]) -> None:
         self.steps = 0  # Of any optimizer in the process.
         self.steps_in_backward = False  # Then `.grad` may have been used and cleared by the time backward ends.
-        self._parameters = parameters
+        self._module, self._parameters = module, parameters
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._waiting: weakref.WeakSet[Optimizer] | None = None
         self._first: dict[int, tuple[int, int]] = {}  # A checksum, and the number of steps by then.
@@ -104,7 +104,7 @@ class Movement:
 
     def _yet_to_step(self) -> "weakref.WeakSet[Optimizer]":
         if self._waiting is None:
-            self._waiting = weakref.WeakSet(instances_of(Optimizer, older=self._parameters[0]))
+            self._waiting = weakref.WeakSet(instances_of(Optimizer, older=self._module()))
         return self._waiting
 
 

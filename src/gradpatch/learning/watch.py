@@ -41,7 +41,7 @@ class LearningWatch:
 
     def __init__(self, table: ParameterTable) -> None:
         self.flaws: dict[int, Flaw] = {}  # A change makes a new dict.
-        self.movement = Movement(table.parameters)
+        self.movement = Movement(table.module, table.parameters)
         self._table, count = table, len(table.parameters)
         module = table.module()
         self._experts = [0] * count if module is None else expert_counts(module, table.named)
@@ -56,7 +56,7 @@ class LearningWatch:
         self._any_in_doubt = self._any_untrained = True
         self._syncs = self._steps_seen = self._steps_taken = 0
         self._on_host = all(parameter.is_cpu for parameter in table.parameters)
-        self._scales = LossScales(table.parameters)
+        self._scales = LossScales(table.module)
         self._running: deque[_Look] = deque()
 
     @property

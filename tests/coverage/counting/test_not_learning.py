@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradpatch
 from gradpatch import GradPatchError, GradPatchWarning
 from gradpatch.adapting.logged_coverage import LoggedCoverage
+from gradpatch.instances import reachable_objects
 from gradpatch.learning import watch
 from support.coverage_net import WIDTH, Net, batch
 from support.coverage_runs import of_b
@@ -292,3 +294,16 @@ def test_a_rank_that_has_joined_has_no_say():
         return gradpatch.report(model).not_learning
 
     assert on_reused_ranks(work) == [of_b("no-optimizer")] * 2
+
+
+@pytest.mark.slow
+def test_the_search_through_frozen_objects_keeps_none_of_them_alive():
+    def work(rank):
+        gc.disable()
+        reference = weakref.ref(module := nn.Module())
+        count = len(reachable_objects())
+        del module
+        locals()  # Before Python 3.13, this refreshes the frame's own copy of its variables.
+        return count > 0, reference()
+
+    assert on_ranks(work, 1) == [(True, None)]

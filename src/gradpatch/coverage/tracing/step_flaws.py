@@ -1,5 +1,6 @@
 """The parameters that get a gradient in one traced step and would still not learn from it."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -35,7 +36,7 @@ class StepFlaws:
         self.idle_slices: dict[int, tuple[int, ...]] = {}
         self.notes: list[str] = []
         self._trace, self._paths = trace, BackwardPaths(trace.flow, trace.lineage)
-        self._movement = Movement([parameter for _, parameter in named])
+        self._movement = Movement(weakref.ref(module), [parameter for _, parameter in named])
         self._peaks: dict[int, Tensor] = {}
         self._hooked: set[int] = set()
         self._before_steps: Sample | None = None
