@@ -20,10 +20,13 @@ def instances_of(base: type, older: object) -> list[Any]:
 def reachable_objects() -> list[object]:
     """The collector's objects and all that the program can reach, since `gc.freeze()` hides objects from its list."""
     found: dict[int, object] = {}
-    frontier = [*gc.get_objects(), sys.modules, *_scopes_of_callers()]
+    frontier = gc.get_objects()  # Not inside a list display, which would find itself.
+    frontier += [sys.modules, *_scopes_of_callers()]
     while frontier := [found.setdefault(id(o), o) for o in filter(gc.is_tracked, frontier) if id(o) not in found]:
         frontier = gc.get_referents(*frontier)
-    return list(found.values())
+    objects = list(found.values())
+    found.clear()  # It may have found itself, and that cycle would keep every object alive.
+    return objects
 
 
 def _scopes_of_callers() -> list[dict[str, Any]]:
