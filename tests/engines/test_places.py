@@ -164,6 +164,28 @@ def test_in_a_steady_step_each_bucket_leaves_once_and_as_early_as_it_can():
     assert record_of(training_of(straight, ddp={"bucket_cap_mb": 2e-4}), "gloo")[-6:] == [TOKEN, bucket] * 3
 
 
+@pytest.mark.parametrize("control", ["gloo", "group"])
+@pytest.mark.parametrize("loss_communicates", [False, True])
+def test_the_first_buckets_wait_for_an_anchor_only_if_the_loss_communicates(loss_communicates, control):
+    def work(rank):
+        os.environ["GRADPATCH_CENSUS"] = control
+        model = gradpatch.patch(DistributedDataParallel(Layers("t a b c").double(), **SMALL_BUCKETS))
+        log = record_collectives()
+
+        def route(m, x):
+            x = m.a(Reduce.apply(m.t(x), True))
+            x.register_hook(lambda _: log.append("far from the anchor"))
+            return m.through("bc", x)
+
+        for _ in range(8):
+            log.clear()
+            output = model(route, torch.ones(2, WIDTH, dtype=torch.float64))
+            Reduce.apply(output, loss_communicates).sum().backward()
+        return any(entry[2] is torch.float64 for entry in log[: log.index("far from the anchor")])
+
+    assert on_reused_ranks(work) == [not loss_communicates] * 2
+
+
 def test_a_rank_whose_loss_starts_below_the_outputs():
     def route(turn, m, x):
         turn.inner = ReduceInBackward.apply(ReduceInBackward.apply(m.t(x), turn.distributed), turn.distributed)

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch.autograd.function import BackwardCFunction
 
-from gradpatch._torch.autograd import will_execute
+from gradpatch._torch.autograd import NO_TASK, current_task, will_execute
+from gradpatch._torch.c10d import CollectiveWatch, collective_counters, live_groups
 from gradpatch._torch.tracing import is_checkpoint
 from gradpatch.grads.weak import weakly
 
@@ -37,9 +39,17 @@ class Anchors:
         self._nodes: weakref.WeakSet[Any] = weakref.WeakSet()
         self._signatures: set[int] = set()
         self._searched = False
+        self._since_forward, self._loss_communicates = CollectiveWatch([]), False
 
-    def find(self, roots: Iterable[Any]) -> None:
+    def loss_communicates(self) -> bool:
+        """Whether a collective has ever come between a forward and this call. Ask before any anchor or bucket."""
+        self._loss_communicates = self._loss_communicates or self._since_forward.saw_one()
+        return self._loss_communicates
+
+    def find(self, roots: Iterable[Any], device: torch.device) -> None:
         """Hook the nodes below a forward's outputs that may communicate."""
+        if current_task() == NO_TASK:
+            self._since_forward = CollectiveWatch(collective_counters(live_groups(), device))
         seen, waiting, self._searched = {None, *roots}, list(roots), True
         while waiting:
             node = waiting.pop()

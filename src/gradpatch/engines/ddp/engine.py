@@ -257,7 +257,8 @@ class DDPEngine(Engine):
                 self._hook_outputs(output, self._on_output)
             if torch.is_grad_enabled() and self.group.sole_overlap in (Overlap.ON_TRIAL, Overlap.PLACED):
                 tensors = (leaf for leaf in leaves_in(output) if isinstance(leaf, Tensor))
-                self.reducer.anchors.find([tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None])
+                roots = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+                self.reducer.anchors.find(roots, self.reducer.layouts.devices[0])
         finally:
             self.state.forward_ended(grad=torch.is_grad_enabled(), no_sync=self.in_no_sync)
 

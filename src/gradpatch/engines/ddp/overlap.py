@@ -29,6 +29,7 @@ class EarlyBuckets:
         self._choice_is_in: Callable[[bool], bool] | None = None
         self._ours, self._others = CollectiveWatch([]), CollectiveWatch([])
         self._places: Places | None = None
+        self._waits_for_anchor = False  # Before that, another rank may need this one in a collective of the loss.
 
     @property
     def started(self) -> bool:
@@ -108,13 +109,19 @@ class EarlyBuckets:
 
     def _follow_anchors(self, reducer: Reducer) -> None:
         self._places, reducer.anchors.listener = Places(reducer.earliest_places), self
+        self._waits_for_anchor = reducer.anchors.loss_communicates()
         if self._is_placed:
             is_sure = not self._hold and not (reducer.hook is not None and reducer.hook.starts_collectives_late)
             signature = reducer.anchors.signature() if is_sure else None
+            self._waits_for_anchor |= signature is None
             self._places.propose(self._group.control, signature, reducer.buckets)
 
-    def _settle_places(self) -> None:
+    def _settle_places(self, before_any_anchor: bool = False) -> None:
         if self._places is not None and self._places.is_open:
+            (reducer_pass,) = self._passes.values()
+            self._waits_for_anchor |= reducer_pass.reducer.anchors.loss_communicates()
+            if before_any_anchor and self._waits_for_anchor:
+                return
             self._places.settle()
             self._forget_collectives()  # No bucket has left yet, so those before the first anchor did no harm.
 
@@ -153,6 +160,8 @@ class EarlyBuckets:
             ready = self._readiness[queue[0]].is_ready(reducer_pass.sent_early, may_guess=not keeps_state)
             # Until a model's first gradient, its `.grad` may still be rescaled for a batch weight.
             ready &= self._readiness[queue[0]].count > 0 or not reducer_pass.reducer.as_views
+            if ready:
+                self._settle_places(before_any_anchor=True)
             if not ready or self.saw_collective or not self._is_in_place(reducer_pass):
                 return
             self._send_next(reducer_pass)
