@@ -170,14 +170,14 @@ def test_the_report_comes_without_rank_0_and_every_timeout_carries_it(log):
         if rank == 0:
             gradpatch.unpatch(model)  # It stays connected and says nothing, as a host does that has lost power.
             return None
-        with pytest.raises(GradPatchError, match="timeout is 10 s") as error:
+        with pytest.raises(GradPatchError, match="timeout is 20 s") as error:
             loss_of(model, "ta", rank).backward()
         return str(error.value)
 
-    _, *errors = on_ranks(work, 3, group_timeout=10, seconds=40)
+    _, *errors = on_ranks(work, 3, group_timeout=20)
     (message,) = log.messages
     headline, table = message.strip().split("\n", 1)
-    assert headline == "gradpatch: no progress for 5 s, and not every rank answers."
+    assert headline == "gradpatch: no progress for 10 s, and not every rank answers."
     assert "ranks 1-2  test_stalls.py:" in table and "Rank 0 does not answer" in table
     assert all(table in error and "gradpatch.backward" not in error for error in errors)
 

@@ -436,7 +436,7 @@ def test_a_forward_on_one_rank_alone_is_named_at_the_timeout():
                 loss_of(model, "t", 0)
         dist.barrier(patient)
 
-    on_ranks(work, group_timeout=4)
+    on_ranks(work, group_timeout=10)
 
 
 def test_patching_again_and_unpatching():

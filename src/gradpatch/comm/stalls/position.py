@@ -1,6 +1,7 @@
 """Where one rank stands: what its training thread has counted, and what its stack shows to another thread."""
 
 import ast
+import functools
 import linecache
 import sys
 import sysconfig
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradpatch._torch.c10d import collectives_started
 
@@ -142,10 +143,16 @@ class Position:
 
 
 def _loops_around(frame: Frame) -> Iterator[str]:
+    return (frame._replace(line=lines.start).place for lines in _loops_in(frame.file) if frame.line in lines)
+
+
+@functools.cache  # A framework's files are long and on the stack many times, and the report must beat the timeout.
+def _loops_in(file: str) -> list[range]:
+    """The lines of each loop, an outer one before those inside it."""
     try:
-        tree = ast.parse("".join(linecache.getlines(frame.file)))
+        nodes: list[Any] = [ast.parse("".join(linecache.getlines(file)))]
     except (SyntaxError, ValueError):  # The file has been edited since it was imported.
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.For, ast.While)) and node.lineno <= frame.line <= (node.end_lineno or 0):
-            yield frame._replace(line=node.lineno).place
+        return []
+    for node in nodes:
+        nodes += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+    return [range(node.lineno, (node.end_lineno or 0) + 1) for node in nodes if isinstance(node, (ast.For, ast.While))]
