@@ -79,9 +79,10 @@ def test_a_gradient_that_grows_on_one_rank_after_its_bucket_has_left(average, se
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("average", AVERAGES)
 @pytest.mark.parametrize("cap", [1e-4, 25])
-def test_no_more_than_two_local_gradients_are_alive_at_once(overlap, average, cap):
+@pytest.mark.parametrize(("layers", "limit"), [(8, 2), (64, 5)])
+def test_few_local_gradients_are_alive_at_once(overlap, average, cap, layers, limit):
     def work(rank):
-        module = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(8)))
+        module = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers)))
         model = DistributedDataParallel(module, gradient_as_bucket_view=True, bucket_cap_mb=cap)
         gradpatch.patch(model, overlap=overlap, average=average)
         made, alive = [], []
@@ -97,7 +98,7 @@ def test_no_more_than_two_local_gradients_are_alive_at_once(overlap, average, ca
             model(torch.ones(WIDTH)).sum().backward()
         return max(alive), sum(reference() is not None for reference in made)
 
-    assert all(most <= 2 and left == 0 for most, left in with_all_large(work))
+    assert all(most <= limit and left == 0 for most, left in with_all_large(work))
 
 
 @pytest.mark.parametrize("sight", [lambda p: p.grad, lambda p: p.grad.view(-1), lambda p: p.grad.numpy()])

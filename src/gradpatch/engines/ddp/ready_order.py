@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from gradpatch.grads.lean import LeanArrivals, Sleepers
 
 _ORDER_SCALE = 1 << 30
 _STEADY_AFTER = 2  # Repeats of one order.
+# Waking up for each large gradient would cost more time than its memory is worth. The lesser of these may wait.
+_MOST_BYTES_WAITING, _MOST_SHARE_WAITING = 1 << 20, 1 / 16
 
 
 class _Replay(NamedTuple):
@@ -37,9 +39,10 @@ def stream_on(device: torch.device) -> Any:
 class ReadyOrder:
     """What this rank has learned about the order, number and streams of the arrivals in its backward passes."""
 
-    def __init__(self, devices: Sequence[torch.device], large: set[int]) -> None:
+    def __init__(self, devices: Sequence[torch.device], large_bytes: Mapping[int, int]) -> None:
         count = len(devices)
-        self.devices, self.large = devices, large
+        self.devices, self.large_bytes = devices, large_bytes
+        self.most_bytes_waiting = min(_MOST_BYTES_WAITING, _MOST_SHARE_WAITING * sum(large_bytes.values()))
         # The engine cannot foretell what a reentrant checkpoint will deliver, or how often.
         self.hidden_arrivals = np.zeros(count, np.int64)
         self.arrival: NDArray[np.int64] = np.full(count, -1, np.int64)
@@ -80,7 +83,7 @@ class Readiness:
         on_arrivals: Callable[[list[int]], None] | None,
         may_sleep: bool,
     ) -> None:
-        """`numbers` has each parameter's bucket. `on_arrivals`, if given, is called soon after each large gradient."""
+        """`numbers` has each parameter's bucket. `on_arrivals`, if given, is called soon after large gradients."""
         self._on_arrivals, self._may_sleep = on_arrivals, may_sleep
         self.on_ready: Callable[[], None] | None = None
         self.streams: set[Any] = set()  # Those of this backward's arrivals.
@@ -168,14 +171,13 @@ class Readiness:
             log.read_at = min(log.read_at, self._until_after_large())
 
     def _until_after_large(self) -> int:
-        """How many arrivals it takes, by the last order, until the next large gradient is behind."""
+        """How many arrivals it takes, by the last order, until enough large gradients are behind."""
         learned, count = self._learned, len(self.arrivals)
-        if self.arrivals and self.arrivals[-1] in learned.large:
+        if not count or learned.last_arrivals[count - 1 : count] != self.arrivals[-1:]:  # It may go another way.
             return 1
-        if learned.last_arrivals[count - 1 : count] != self.arrivals[-1:]:  # This backward goes another way.
-            return 1
-        ahead = itertools.islice(learned.last_arrivals, count, None)
-        return next((steps for steps, index in enumerate(ahead, 2) if index in learned.large), NEVER)
+        ahead = itertools.islice(learned.last_arrivals, count - 1, None)
+        totals = itertools.accumulate(learned.large_bytes.get(index, 0) for index in ahead)
+        return next((steps for steps, total in enumerate(totals, 1) if total >= learned.most_bytes_waiting), NEVER)
 
     def _announce_ready(self) -> None:
         if self.on_ready is not None:

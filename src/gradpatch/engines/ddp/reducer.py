@@ -31,13 +31,12 @@ class Reducer:
         self.arrivals = cast(LeanArrivals, gradients.arrivals)
         self.process_group: dist.ProcessGroup = wrapper.process_group
         self.layouts = layouts = Layouts(gradients.table)
-        large = {index for index, layout in enumerate(layouts) if is_large(layout)}
+        large = {index: one.numel * one.dtype.itemsize for index, one in enumerate(layouts) if is_large(one)}
         self.ready_order = ReadyOrder([layout.device for layout in layouts], large)
         self.anchors, self.earliest_places = anchors, np.zeros(len(layouts), np.int64)
         self.plan = Plan(layouts.kinds, [one.numel * one.dtype.itemsize for one in layouts], wrapper.bucket_bytes_cap)
-        self._lends_all = self.as_views = bool(
-            wrapper.gradient_as_bucket_view and large
-        )  # Shared parameters end the latter.
+        self._lends_all = bool(wrapper.gradient_as_bucket_view and large)
+        self.as_views = self._lends_all  # Shared parameters end this.
         self.hook: CommHook | None = None
         self.everything = np.ones(len(layouts), bool)
         self.lendable = [index for index in large if layouts[index].device.type == "cpu"]

@@ -1,8 +1,8 @@
 """Keeps one copy of each large gradient, and not two, under `gradient_as_bucket_view=True`.
 
-A gradient moves into its slot as it arrives. While its bucket travels, `.grad` is None, so that whatever backward still
-adds lands apart. If it then has to be sent again, the local values are gone. But only their sum matters, so each rank
-that sent one takes an equal share of that sum in its place.
+A gradient moves into its slot soon after it arrives. While its bucket travels, `.grad` is None, so that whatever
+backward still adds lands apart. If it then has to be sent again, the local values are gone. But only their sum matters,
+so each rank that sent one takes an equal share of that sum in its place.
 """
 
 import weakref
