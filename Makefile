@@ -35,12 +35,12 @@ test-strict: $(VENV)/.core
 	GRADPATCH_CENSUS=group $(PYTEST) --blocking-collectives --ignore tests/integrations $(ARGS)
 
 # Every test, on the lower bounds in pyproject.toml.
-test-oldest: BIN := .venv-oldest/bin
+test-oldest .venv-oldest/.ready: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/.ready
 	$(PYTEST) $(ARGS)
 
 # The core's tests, on the newest torch and the newest Python that it supports.
-test-newest: BIN := .venv-newest/bin
+test-newest .venv-newest/.ready: BIN := .venv-newest/bin
 test-newest: .venv-newest/.ready
 	$(PYTEST) --ignore tests/integrations $(ARGS)
 
