@@ -9,7 +9,8 @@ from gradpatch._torch.autograd import steps_in_backward
 from gradpatch._torch.ddp import delays_all_reduce, python_comm_hook, uses_python_reducer
 from gradpatch.step.refusals import optimizer_in_backward, refusal, refuse_compiled_autograd
 
-_MANUAL = "require_manual_backward_finalization"  # getattr is slow to miss it on a module.
+# getattr is slow to miss it on a module. Where it is a property, it is unset until the constructor has run.
+_MANUAL = "require_manual_backward_finalization"
 _STEPPING_HOOKS = {
     "optimizer_overlap_hooks": "an optimizer fused into DDP's comm hook",
     "ddp_zero_hook": "ZeroRedundancyOptimizer with overlap_with_ddp=True",
@@ -24,7 +25,7 @@ def require_supported_modes(wrapper: DistributedDataParallel) -> None:
         raise refusal("optimize_ddp='python_reducer'", "Leave dynamo's optimize_ddp setting at its default.")
     if vars(wrapper).get("mixed_precision") is not None:
         raise refusal("DDP's mixed_precision= argument", "Use torch.autocast instead.")
-    if (hasattr(type(wrapper), _MANUAL) or _MANUAL in vars(wrapper)) and getattr(wrapper, _MANUAL):
+    if (hasattr(type(wrapper), _MANUAL) or _MANUAL in vars(wrapper)) and getattr(wrapper, _MANUAL, False):
         raise refusal("manual backward finalization", "Set require_manual_backward_finalization to False.")
     refuse_compiled_autograd()
 
