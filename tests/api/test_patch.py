@@ -131,6 +131,25 @@ def test_same_object_keys_and_gradients_as_stock_ddp():
     on_reused_ranks(work)
 
 
+def test_a_wrapper_whose_modes_cannot_be_read_until_it_is_constructed():
+    def work(rank):
+        class AsInNewerTorch(DistributedDataParallel):
+            def __init__(self, module):
+                super().__init__(module)
+                self.manual = False
+
+            @property
+            def require_manual_backward_finalization(self):
+                return self.manual
+
+        torch.manual_seed(0)
+        model = AsInNewerTorch(gradpatch.patch(Layers("t a b")))
+        loss_of(model, ["ta", "tb"][rank], rank).backward()
+        assert_close(gradients_of(model.module), mean_gradients(model.module, [("ta", 0), ("tb", 1)]))
+
+    on_reused_ranks(work)
+
+
 @pytest.mark.parametrize("flags", [{}, {"find_unused_parameters": True}, {"static_graph": True}])
 def test_unpatch_gives_stock_ddp_back(flags):
     def work(rank):
