@@ -7,6 +7,7 @@ global ones: hooks on the modules would end up in copies and pickles, and would 
 
 import functools
 import threading
+import warnings
 import weakref
 from typing import Any
 
@@ -14,6 +15,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
+
+from gradpatch._torch.dynamo import GLOBAL_HOOKS_WARNING
 
 _protected: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _handles: list[RemovableHandle] = []
@@ -35,6 +38,7 @@ def protect(module: nn.Module) -> None:
     if not cache_drops_gradients():
         return
     _protected.update(module.modules())
+    warnings.filterwarnings("ignore", GLOBAL_HOOKS_WARNING)
     if not _handles:
         _handles.append(register_module_forward_pre_hook(_switch_cache_off))
         _handles.append(register_module_forward_hook(_restore_cache, always_call=True))

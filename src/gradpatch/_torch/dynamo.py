@@ -13,6 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 COMPILED_ATTRIBUTE = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
+# torch warns that global hooks fire for that wrapper too, which does no harm to ours.
+GLOBAL_HOOKS_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 
 def never_compiled(function: Function) -> Function:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from gradpatch._torch.dynamo import compilations, compiler_is_loaded, is_compiled
+from gradpatch._torch.dynamo import GLOBAL_HOOKS_WARNING, compilations, compiler_is_loaded, is_compiled
 from gradpatch._torch.tracing import WRAPPER_ATTRIBUTES
 from gradpatch.coverage.causes import FROZEN, Finding
 from gradpatch.coverage.excerpts import excerpts_for
@@ -103,8 +103,8 @@ def _watching(model: nn.Module, trace: Trace, arrivals: Arrivals, flaws: StepFla
 
 @contextmanager
 def _without_warning_on_global_hooks() -> Iterator[None]:
-    """Silence torch's warning that global hooks fire for a compiled module's wrapper too. That does no harm here."""
-    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks", UserWarning)
+    """Silence that warning for a while. The category keeps this filter apart from the lasting ones."""
+    warnings.filterwarnings("ignore", GLOBAL_HOOKS_WARNING, UserWarning)
     added = warnings.filters[0]
     try:
         yield

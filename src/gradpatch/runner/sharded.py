@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from gradpatch import refusals
-from gradpatch._torch.dynamo import never_compiled
+from gradpatch._torch.dynamo import GLOBAL_HOOKS_WARNING, never_compiled
 from gradpatch._torch.fsdp import is_sharded
 
 
@@ -39,7 +39,7 @@ class ShardedModelSearch:
     def _start_if_distributed(self, *ignored: object) -> None:
         is_distributed = os.environ.get("WORLD_SIZE", "1") != "1" or (dist.is_available() and dist.is_initialized())
         if is_distributed and self._forward_hook is None:
-            warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+            warnings.filterwarnings("ignore", GLOBAL_HOOKS_WARNING)
             self._forward_hook = register_module_forward_pre_hook(self._called)
             self._handles += [self._forward_hook, register_optimizer_step_post_hook(self._stepped)]
 

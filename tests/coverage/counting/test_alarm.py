@@ -39,7 +39,7 @@ def alarms(model, steps, step=None):
     heard = {}
     for number in range(1, steps + 1):
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+            warnings.simplefilter("always", GradPatchWarning)
             step(number) if step else model(batch()).sum().backward()
         assert not any("global hooks" in str(warning.message) for warning in caught)
         assert {warning.filename for warning in caught if warning.category is GradPatchWarning} <= {__file__}
