@@ -45,6 +45,9 @@ EXPLAINED = {
     "test_static_graph_api_cpu": Difference(
         REMOVED_ERROR, "static_graph has no effect, so it is never too late to set it", r"RuntimeError not raised"
     ),
+    "test_ddp_join_respects_forward_sync_buffers_false": Difference(
+        REFUSED, "never clears its gradients under join(), where stock shrinks them", r"GradPatchError: Under join\(\)"
+    ),
     "test_ddp_apply_optim_in_backward": _STEP_IN_BACKWARD,
     "test_ddp_apply_optim_in_backward_grad_as_bucket_view_false": _STEP_IN_BACKWARD,
     "test_ddp_apply_optim_in_backward_ignored_params": _STEP_IN_BACKWARD,
