@@ -103,7 +103,7 @@ def _watching(model: nn.Module, trace: Trace, arrivals: Arrivals, flaws: StepFla
 
 @contextmanager
 def _without_warning_on_global_hooks() -> Iterator[None]:
-    """Silence that warning for a while. The category keeps this filter apart from the lasting ones."""
+    """Silence torch's warning about global hooks. The category keeps this filter apart from the lasting ones."""
     warnings.filterwarnings("ignore", GLOBAL_HOOKS_WARNING, UserWarning)
     added = warnings.filters[0]
     try:
