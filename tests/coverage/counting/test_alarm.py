@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradpatch
 from gradpatch import GradPatchError, GradPatchWarning
+from gradpatch.autocast import cache_drops_gradients
 from gradpatch.coverage.explain import explain
 from support.coverage_cases import CUTS, OTHERS, flat
 from support.coverage_net import Net, batch, line_of_cut
@@ -39,7 +40,8 @@ def alarms(model, steps, step=None):
     heard = {}
     for number in range(1, steps + 1):
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", GradPatchWarning)
+            # The autocast workaround needs its filter to stay in force. Without it, nothing may be filtered.
+            warnings.simplefilter("always", GradPatchWarning if cache_drops_gradients() else Warning)
             step(number) if step else model(batch()).sum().backward()
         assert not any("global hooks" in str(warning.message) for warning in caught)
         assert {warning.filename for warning in caught if warning.category is GradPatchWarning} <= {__file__}
